@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.25)
+project(nybble VERSION 0.0.1 LANGUAGES CXX)
+
+option(NYBBLE_TESTS "Build the C++ tests" OFF)
+option(NYBBLE_CUDA "Build the CUDA plug-in, if nvcc is found" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/out)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/out)
+
+include(cmake/dependencies.cmake)
+include(cmake/layers.cmake)
+
+# Each layer names the layers that it may use.
+nybble_layer(core)
+nybble_layer(formats core)
+nybble_layer(checkpoint formats)
+nybble_layer(graph formats)
+nybble_layer(runtime graph)
+nybble_layer(backends/cpu runtime)
+nybble_layer(backends/cuda runtime)
+nybble_layer(models graph checkpoint)
+nybble_layer(engine runtime models)
+nybble_layer(api engine backends/cpu backends/cuda)
+nybble_layer(bench api)
+
+if(NYBBLE_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

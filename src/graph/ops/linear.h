@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include "nybble/options.h"
+
+namespace nybble {
+
+// x [..., K] -> [..., N]: f(x up^T + bias), or with a gate, f(x gate^T + gate bias) * (x up^T +
+// bias). `up` and `gate` are [N, K] in one encoding; biases are [N].
+struct LinearOp {
+  static constexpr const char* kName = "linear";
+  enum Input : uint8_t { kX };
+  enum WeightSlot : uint8_t { kUp, kGate, kUpBias, kGateBias };
+
+  Activation activation = Activation::none;
+  bool f32_output = false;  // For logits, which stay in f32 on every device.
+
+  void visit(auto&& field) {
+    field("activation", activation);
+    field("f32_output", f32_output);
+  }
+};
+
+}  // namespace nybble

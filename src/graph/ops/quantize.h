@@ -1,0 +1,29 @@
+#pragma once
+
+#include "nybble/format.h"
+
+namespace nybble {
+
+// Quantizes and dequantizes x, of any rank and float type, keeping both. Blocks run along the last
+// axis. No scale is taken from more than one row:
+//
+//   nvfp4              blocks of 16, under the global scale amax / 2688
+//   mxfp4, mxfp8       blocks of 32
+//   fp8, int8          one static scale from amax; if amax is 0, one per row
+//   fp8-channel        one scale per row
+//   fp8-block, int4    blocks of 128
+//
+// If amax is 0, NVFP4 takes it from each row.
+struct QuantizeOp {
+  static constexpr const char* kName = "quantize";
+
+  Format format = Format::nvfp4;
+  float amax = 0;  // The calibrated largest magnitude.
+
+  void visit(auto&& field) {
+    field("format", format);
+    field("amax", amax);
+  }
+};
+
+}  // namespace nybble

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "nybble/tensor.h"
+
+namespace nybble {
+
+// All that kernel selection knows of a device, so any machine can plan for any other.
+struct Device {
+  DeviceKind kind = DeviceKind::cpu;
+  std::string name;
+  int architecture = 0;  // CUDA: the compute capability, 90 for sm_90.
+  int processors = 1;    // Threads, or streaming multiprocessors.
+  int64_t shared_bytes_per_block = 0;
+  int64_t memory_bytes = 0;
+  double bytes_per_second = 1e10;  // Nominal rates, for cost estimates.
+  double flops_per_second = 1e11;
+
+  // The type that kernels take and give activations in. A pass inserts the casts.
+  DType compute_dtype() const { return kind == DeviceKind::cpu ? DType::f32 : DType::bf16; }
+};
+
+}  // namespace nybble
