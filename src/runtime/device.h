@@ -11,8 +11,9 @@ namespace nybble {
 struct Device {
   DeviceKind kind = DeviceKind::cpu;
   std::string name;
-  int architecture = 0;  // CUDA: the compute capability, 90 for sm_90.
-  int processors = 1;    // Threads, or streaming multiprocessors.
+  int architecture = 0;           // CUDA: the compute capability, 90 for sm_90.
+  uint32_t instruction_sets = 0;  // CPU: a bit for each of the back end's sets that it can run.
+  int processors = 1;             // Threads, or streaming multiprocessors.
   int64_t shared_bytes_per_block = 0;
   int64_t memory_bytes = 0;
   double bytes_per_second = 1e10;  // Nominal rates, for cost estimates.
