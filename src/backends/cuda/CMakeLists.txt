@@ -1,0 +1,20 @@
+# libnybble_cuda.so. It links no NVIDIA shared library: the static runtime finds the driver itself.
+set(NYBBLE_CUDA_ARCHITECTURES 90a-real CACHE STRING "GPU architectures, as in CUDA_ARCHITECTURES")
+set(CMAKE_CUDA_ARCHITECTURES ${NYBBLE_CUDA_ARCHITECTURES})
+enable_language(CUDA)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+file(GLOB_RECURSE plugin_sources CONFIGURE_DEPENDS *.cu)
+add_library(nybble_cuda_plugin MODULE ${plugin_sources})
+set_target_properties(
+  nybble_cuda_plugin
+  PROPERTIES OUTPUT_NAME nybble_cuda
+             CUDA_STANDARD 20
+             CUDA_RUNTIME_LIBRARY Static
+             CUDA_VISIBILITY_PRESET hidden)
+target_compile_options(
+  nybble_cuda_plugin
+  PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+          -Xfatbin=--compress-all -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+target_link_libraries(nybble_cuda_plugin PRIVATE nybble_core nybble_self_contained)
+target_link_options(nybble_cuda_plugin PRIVATE LINKER:--no-undefined LINKER:--as-needed)

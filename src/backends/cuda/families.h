@@ -1,0 +1,21 @@
+#pragma once
+
+// Each family of kernels has registry entries in a .cpp file and, under the same names, launches in
+// a .cu file. registry.cpp joins the first and launches.cu the second.
+
+#include <string_view>
+#include <vector>
+
+#include "runtime/kernel.h"
+
+namespace nybble::cuda {
+
+struct NamedLaunch {
+  std::string_view name;
+  Launch launch;
+};
+
+// The plug-in's launch of the kernel with this name. Throws if there is none.
+Launch find_launch(std::string_view kernel);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,15 @@
+#include "backends/cuda/families.h"
+#include "core/error.h"
+
+namespace nybble::cuda {
+
+Launch find_launch(std::string_view kernel) {
+  for (const auto& family : std::initializer_list<std::vector<NamedLaunch>>{}) {
+    for (const auto& [name, launch] : family) {
+      if (name == kernel) return launch;
+    }
+  }
+  fail("the CUDA plug-in has no kernel named {}: it comes from another build of nybble", kernel);
+}
+
+}  // namespace nybble::cuda

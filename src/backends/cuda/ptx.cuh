@@ -1,0 +1,85 @@
+#pragma once
+
+// Thin wrappers of single instructions.
+
+#include <cuda_bf16.h>
+
+#include <cstdint>
+
+#define NYBBLE_DEVICE __device__ __forceinline__
+
+namespace nybble::cuda {
+
+constexpr int kWarpThreads = 32;
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+// Returns once the kernel before this one has finished and its writes can be seen. Read such data
+// through plain pointers: the compiler may move a `const __restrict__` or __ldg load above this.
+NYBBLE_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+NYBBLE_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Rounds to nearest even; `low` comes first in memory.
+NYBBLE_DEVICE uint32_t pack_bf16(float low, float high) {
+  uint32_t pair = 0;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+NYBBLE_DEVICE float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+NYBBLE_DEVICE float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
+
+// c [16, 8] += a [16, 16] b [16, 8]. With g = lane / 4 and t = lane % 4, a lane holds pairs:
+//   a: (row g, k 2t), (row g + 8, k 2t), (row g, k 2t + 8), (row g + 8, k 2t + 8)
+//   b: (k 2t, column g), (k 2t + 8, column g)
+//   c: (row g, column 2t), (row g + 8, column 2t)
+NYBBLE_DEVICE void mma_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the shared address of row r of
+// matrix m, and each lane receives (row lane / 4, columns 2 (lane % 4) and the next) of all four.
+NYBBLE_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+NYBBLE_DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+// Starts to copy 16 aligned bytes to shared memory. If not `valid`, reads nothing and writes zeros.
+NYBBLE_DEVICE void copy_async_16(uint32_t to, const void* from, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+NYBBLE_DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `kPending` of this thread's committed groups are unfinished.
+template <int kPending>
+NYBBLE_DEVICE void wait_for_async_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace nybble::cuda

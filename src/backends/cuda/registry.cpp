@@ -1,0 +1,19 @@
+#include <vector>
+
+#include "backends/cuda/cuda.h"
+#include "backends/cuda/families.h"
+
+namespace nybble::cuda {
+
+std::span<const KernelEntry> kernels() {
+  static const std::vector<KernelEntry> entries = [] {
+    std::vector<KernelEntry> all;
+    for (const auto& family : std::initializer_list<std::vector<KernelEntry>>{}) {
+      all.insert(all.end(), family.begin(), family.end());
+    }
+    return all;
+  }();
+  return entries;
+}
+
+}  // namespace nybble::cuda
