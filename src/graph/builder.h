@@ -1,0 +1,101 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "graph/graph.h"
+#include "graph/ops/activate.h"
+#include "graph/ops/attention.h"
+#include "graph/ops/binary.h"
+#include "graph/ops/linear.h"
+#include "graph/ops/moe.h"
+#include "graph/ops/quantize.h"
+#include "graph/ops/rms_norm.h"
+#include "graph/ops/rope.h"
+
+namespace nybble {
+
+struct LinearWeights {
+  WeightId up = kAbsent;
+  WeightId gate = kAbsent;
+  WeightId up_bias = kAbsent;
+  WeightId gate_bias = kAbsent;
+};
+
+// An expert bias may have any [matrices, rows] that multiply to the number of experts.
+struct MoeWeights {
+  WeightId up = kAbsent;
+  WeightId gate = kAbsent;
+  WeightId up_bias = kAbsent;
+  WeightId gate_bias = kAbsent;
+  WeightId down = kAbsent;
+  WeightId down_bias = kAbsent;
+};
+
+// The inputs of AttentionOp that describe a step's batch.
+struct RaggedBatch {
+  ValueId positions = kAbsent;
+  ValueId row_sequences = kAbsent;
+  ValueId spans = kAbsent;
+  ValueId page_table = kAbsent;
+};
+
+// Builds a graph and checks each node as it is added; graph/ops says what the ops compute. Write
+// the plain form: passes fuse it and choose the precision. A fixed size is written {n}.
+class GraphBuilder {
+ public:
+  // A size that is given when the graph runs. Symbols are numbered in the order of first use.
+  Dim symbol(const std::string& name);
+  ValueId input(std::string name, DType dtype, std::vector<Dim> shape);
+  void output(ValueId value, std::string name = {});
+  // Equal weights get one id, so a tied weight is held once. See graph/weights.h.
+  WeightId weight(Weight weight);
+
+  // Names the nodes that follow and have no weight to be named after: "model.layers.3".
+  void set_scope(std::string scope);
+  // Valid until the next call that adds to the graph.
+  const ValueType& type(ValueId value) const;
+
+  ValueId activate(ValueId x, Activation activation, ValueId up = kAbsent);
+  ValueId attention(ValueId qkv, const RaggedBatch& batch, const AttentionOp& op);
+  ValueId binary(BinaryOp::Kind kind, ValueId a, ValueId b);
+  ValueId binary_constant(BinaryOp::Kind kind, ValueId a, WeightId constant);
+  ValueId add(ValueId a, ValueId b) { return binary(BinaryOp::Kind::add, a, b); }
+  ValueId cast(ValueId x, DType dtype);
+  ValueId concat(std::vector<ValueId> parts);
+  ValueId embedding(ValueId ids, WeightId table, DType dtype = DType::bf16);
+  ValueId feed_tokens(ValueId ids, ValueId sampled);
+  // A gate and an up projection in different encodings are widened to one, with a warning.
+  ValueId linear(ValueId x, const LinearWeights& weights, const LinearOp& op = {});
+  ValueId moe(ValueId x, ValueId router_logits, const MoeWeights& weights, const MoeOp& op);
+  ValueId quantize(ValueId x, const QuantizeOp& op);
+  ValueId reshape(ValueId x, const std::vector<Dim>& shape);  // One size may be {-1}.
+  ValueId rms_norm(ValueId x, WeightId gain, float epsilon);
+  ValueId rope(ValueId x, ValueId positions, WeightId frequencies, const RopeOp& op = {});
+  ValueId sample(ValueId logits, ValueId settings);
+  ValueId take_rows(ValueId x, ValueId rows);
+
+  // Any op, fused forms included. Optional positions at the end may be left out.
+  template <class Op>
+  std::vector<ValueId> node(const Op& op, std::vector<ValueId> inputs,
+                            std::vector<WeightId> weights = {}) {
+    return append({.op = Op::kName,
+                   .attributes = to_attributes(op),
+                   .inputs = std::move(inputs),
+                   .weights = std::move(weights)});
+  }
+
+  // Leaves the builder empty.
+  Graph finish();
+
+ private:
+  std::vector<ValueId> append(Node node);
+  void unify(WeightId& up, WeightId& gate);
+
+  Graph graph_;
+  std::string scope_;
+  std::unordered_multimap<std::string, WeightId> weights_by_name_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,31 @@
+#pragma once
+
+// Ways to describe lazy weights. None of them reads data.
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "formats/weight.h"
+
+namespace nybble {
+
+// A whole stored matrix or stack, as it is stored. If it is stored as floats and `quantize` is
+// given, it takes that format as it is read.
+Weight stored_weight(const WeightSource& source, const MatrixRef& matrix,
+                     std::optional<Format> quantize = {});
+
+// Rows first_row, first_row + row_step, ... of each matrix of a stored weight.
+Weight select_rows(const Weight& stored, int64_t first_row, int64_t rows, int64_t row_step = 1);
+
+// Weights of one shape as one stack. If their encodings differ, it is widened, with a warning.
+Weight stack_weights(std::string name, std::span<const Weight> parts);
+
+// The rows of matrices of one encoding and width, one after another.
+Weight join_rows(std::span<const Weight* const> parts);
+
+// Gives two weights one encoding: if theirs differ, both are widened, with a warning.
+void unify_encodings(Weight& a, Weight& b);
+
+}  // namespace nybble
