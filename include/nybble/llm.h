@@ -1,0 +1,96 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "nybble/context.h"
+#include "nybble/export.h"
+#include "nybble/format.h"
+#include "nybble/generation.h"
+#include "nybble/options.h"
+#include "nybble/report.h"
+
+namespace nybble {
+
+struct ModelOptions {
+  std::string device = "auto";  // As Context names them.
+  int threads = 0;
+  // Quantizes 16-bit and 32-bit weights while loading, except embeddings, routers and the head.
+  std::optional<Format> quantize;
+  ActivationMode activations = ActivationMode::automatic;
+  std::string kv_cache_dtype = "auto";  // auto or bf16
+  int tensor_parallel_size = 1;
+  bool random_weights = false;  // Needs only the configs.
+
+  // For each of these, 0 lets nybble choose.
+  int64_t max_context = 0;      // Prompt plus answer: the model's limit, or what memory allows.
+  int64_t kv_cache_tokens = 0;  // Shared by all requests.
+  int64_t max_sequences = 0;    // Requests that run at once; more wait their turn.
+  int64_t max_step_tokens = 0;  // Longer prompts are read in chunks.
+
+  // Called on the loading thread as weights are packed. It may throw to stop the load.
+  std::function<void(int64_t done_bytes, int64_t total_bytes)> progress;
+};
+
+struct ModelInfo {
+  std::string architecture;
+  DeviceInfo device;
+  int64_t vocabulary = 0;
+  int64_t layers = 0;
+  int64_t experts = 0;  // In each mixture of experts; 0 for a dense model.
+  int64_t experts_per_token = 0;
+  int64_t max_context = 0;
+  int64_t kv_cache_tokens = 0;
+  int64_t max_sequences = 0;
+  // Temperature, top_k, top_p and min_p are set; stop_token_ids holds the model's own.
+  SamplingParams defaults;
+};
+
+// A language model in a folder, loaded onto one device. Any thread may call it; calls take turns.
+class NYBBLE_API LLM {
+ public:
+  explicit LLM(const std::string& folder, const ModelOptions& options = {});
+  LLM(LLM&&) noexcept;
+  LLM& operator=(LLM&&) noexcept;
+  ~LLM();
+
+  const ModelInfo& info() const;
+  ModelReport explain(int64_t tokens = 1) const;
+
+  // Queues a request, or throws if it could never run.
+  RequestId submit(const TokenIds& prompt, const SamplingParams& params = {});
+  // Advances all requests together and returns at most one token of each; perhaps none while a
+  // prompt is being read. A request's last token carries its finish reason.
+  std::vector<NewToken> step();
+  // No more tokens of this request are returned. Does nothing if it has finished.
+  void cancel(RequestId request);
+  bool has_requests() const;
+
+  // The calls below block, and are refused while submitted requests are open.
+
+  // Runs the prompts as one batch.
+  std::vector<Completion> generate(const std::vector<TokenIds>& prompts,
+                                   const SamplingParams& params = {});
+  // f32 [tokens, vocabulary], in host memory. The ids are read `chunk_tokens` at a time: 1 gives
+  // the logits that decoding sees, and 0 is the fastest.
+  Tensor logits(const TokenIds& ids, int64_t chunk_tokens = 0);
+  // Times each op of one decode step of `sequences` requests, after `context` random tokens each.
+  std::vector<OpTime> profile_decode(int64_t sequences, int64_t context);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// How the model would run a step of `tokens` tokens. Reads no weight, and works from the configs
+// alone if the folder has none. `target` is a card that need not be present ("h100", "sm_80"), or
+// empty for options.device.
+NYBBLE_API ModelReport explain_model(const std::string& folder, const ModelOptions& options = {},
+                                     int64_t tokens = 1, std::string_view target = {});
+
+}  // namespace nybble

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "nybble/export.h"
+#include "nybble/format.h"
+#include "nybble/options.h"
+#include "nybble/parameter.h"
+#include "nybble/report.h"
+#include "nybble/tensor.h"
+
+namespace nybble {
+
+// The length of an axis: a number, a symbol from ProgramBuilder::symbol, or a product of those.
+struct NYBBLE_API Size {
+  int64_t factor = 1;
+  std::vector<int32_t> symbols;
+
+  Size(int64_t number = 1) : factor(number) {}  // NOLINT(google-explicit-constructor)
+  bool operator==(const Size&) const = default;
+};
+
+NYBBLE_API Size operator*(const Size& a, const Size& b);
+
+// A value in the graph that a ProgramBuilder is making.
+struct Expr {
+  int32_t id = -1;
+};
+
+// f(x up^T + bias), or with a gate, f(x gate^T + gate_bias) * (x up^T + bias).
+struct LinearWeights {
+  Parameter up;  // [N, K]
+  Parameter bias;
+  Parameter gate;
+  Parameter gate_bias;
+  Activation activation = Activation::none;
+};
+
+struct MoeWeights {
+  Parameter up;         // [E, I, H]
+  Parameter down;       // [E, H, I]
+  Parameter gate;       // [E, I, H], or absent for experts without a gate.
+  Parameter up_bias;    // [E, I]
+  Parameter down_bias;  // [E, H]
+  Parameter gate_bias;  // [E, I]
+  Activation activation = Activation::silu;
+  Routing routing = Routing::softmax_of_chosen;
+  int top_k = 1;
+};
+
+struct ProgramOptions {
+  ActivationMode activations = ActivationMode::automatic;
+  int threads = 0;  // On the CPU; 0 takes as many as the process may use.
+};
+
+struct Timing {
+  std::vector<double> seconds;  // Of each replay.
+  std::vector<Tensor> outputs;  // Of the last replay, on the inputs' device.
+};
+
+// A compiled graph. It runs on the device that holds its inputs, and packs its weights for that
+// device on first use. Copies share all that; any thread may call it.
+class NYBBLE_API Program {
+ public:
+  // On a GPU this only queues work on `stream`, a cudaStream_t. The results are new arrays.
+  std::vector<Tensor> run(const std::vector<Tensor>& inputs, void* stream = nullptr) const;
+
+  // Records one run, replays it once to warm up, then times each of `replays` more.
+  Timing time(const std::vector<Tensor>& inputs, int replays) const;
+
+  // The plan for inputs of these shapes, without reading a weight. `target` is a device as Context
+  // names them, or a card that need not be present ("h100", "sm_80").
+  ProgramReport explain(const std::vector<Shape>& inputs, std::string_view target = "auto") const;
+
+ private:
+  friend class ProgramBuilder;
+  struct State;
+  explicit Program(std::shared_ptr<State> state);
+  std::shared_ptr<State> state_;
+};
+
+// Makes a Program, op by op. Values have any rank, and each call checks its shapes at once.
+class NYBBLE_API ProgramBuilder {
+ public:
+  ProgramBuilder();
+  ProgramBuilder(const ProgramBuilder&) = delete;
+  ProgramBuilder& operator=(const ProgramBuilder&) = delete;
+  ~ProgramBuilder();
+
+  // A size that each run takes from the shapes of its inputs.
+  Size symbol(const std::string& name);
+  Expr input(const std::string& name, DType dtype, const std::vector<Size>& shape);
+  // An input of whichever float type the caller passes.
+  Expr float_input(const std::string& name, const std::vector<Size>& shape);
+  void output(Expr x);
+  // An output in the type that the caller passed for `input`.
+  void output_like(Expr x, Expr input);
+
+  std::vector<Size> shape(Expr x) const;
+
+  Expr linear(Expr x, const LinearWeights& weights);
+  Expr moe(Expr x, Expr router_logits, const MoeWeights& weights);
+  Expr embedding(Expr ids, const Parameter& table, DType dtype = DType::f32);
+  Expr rms_norm(Expr x, const Parameter& gain = {}, float epsilon = 1e-6F);
+  Expr activate(Expr x, Activation activation);
+  Expr activate(Expr gate, Expr up, Activation activation);
+  // The shape of `b` is a suffix of the shape of `a`.
+  Expr add(Expr a, Expr b);
+  Expr add(Expr a, const Parameter& b);
+  Expr multiply(Expr a, Expr b);
+  Expr multiply(Expr a, const Parameter& b);
+  // Rounds x to `format` and back, in blocks along the last axis. `amax` is the calibrated largest
+  // magnitude; with 0, each row takes its own.
+  Expr quantize(Expr x, Format format, float amax = 0);
+  Expr cast(Expr x, DType dtype);
+  Expr reshape(Expr x, const std::vector<Size>& shape);  // One size may be -1.
+  Expr concat(const std::vector<Expr>& parts);           // Along the last axis.
+
+  Program compile(const ProgramOptions& options = {}) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace nybble
