@@ -26,7 +26,7 @@ class NYBBLE_API Linear {
 
 class NYBBLE_API MoE {
  public:
-  explicit MoE(const MoeWeights& weights, const ProgramOptions& options = {});
+  explicit MoE(const MoeParameters& parameters, const ProgramOptions& options = {});
 
   // [..., H] and logits [..., E] of any float type -> [..., H]
   Tensor operator()(const Tensor& x, const Tensor& router_logits, void* stream = nullptr) const;

@@ -32,7 +32,7 @@ struct Expr {
 };
 
 // f(x up^T + bias), or with a gate, f(x gate^T + gate_bias) * (x up^T + bias).
-struct LinearWeights {
+struct LinearParameters {
   Parameter up;  // [N, K]
   Parameter bias;
   Parameter gate;
@@ -40,7 +40,7 @@ struct LinearWeights {
   Activation activation = Activation::none;
 };
 
-struct MoeWeights {
+struct MoeParameters {
   Parameter up;         // [E, I, H]
   Parameter down;       // [E, H, I]
   Parameter gate;       // [E, I, H], or absent for experts without a gate.
@@ -102,8 +102,8 @@ class NYBBLE_API ProgramBuilder {
 
   std::vector<Size> shape(Expr x) const;
 
-  Expr linear(Expr x, const LinearWeights& weights);
-  Expr moe(Expr x, Expr router_logits, const MoeWeights& weights);
+  Expr linear(Expr x, const LinearParameters& parameters);
+  Expr moe(Expr x, Expr router_logits, const MoeParameters& parameters);
   Expr embedding(Expr ids, const Parameter& table, DType dtype = DType::f32);
   Expr rms_norm(Expr x, const Parameter& gain = {}, float epsilon = 1e-6F);
   Expr activate(Expr x, Activation activation);

@@ -17,7 +17,7 @@ struct FormatReport {
   int64_t bytes = 0;       // As packed for the device, scales and padding included.
 };
 
-struct RejectedKernel {
+struct RejectionReport {
   std::string kernel;
   std::string reason;
 };
@@ -29,7 +29,7 @@ struct OpReport {
   std::string kernel;
   std::string plan;         // Tiles and grid.
   double microseconds = 0;  // Estimated.
-  std::vector<RejectedKernel> rejected;
+  std::vector<RejectionReport> rejected;
 };
 
 struct ProgramReport {
