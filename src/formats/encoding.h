@@ -58,4 +58,8 @@ constexpr bool is_quantized(const Encoding& encoding) {
 Encoding encoding_of(Format format);
 std::string to_string(const Encoding& encoding);
 
+// Between float types and the unquantized formats.
+Format format_of(DType float_dtype);
+DType dtype_of(Element float_element);
+
 }  // namespace nybble

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "formats/encoding.h"
 #include "nybble/tensor.h"
@@ -25,6 +26,8 @@ struct Rows {
 
   // All bytes zero, so every value is zero.
   static Rows zeros(const Encoding& encoding, int64_t rows, int64_t columns);
+  // Row scales are 1, and the rest is for the caller to fill.
+  static Rows empty(const Encoding& encoding, int64_t rows, int64_t columns);
 };
 
 // Writes the `columns` values of one row.
@@ -32,5 +35,12 @@ void decode_row(const Rows& rows, int64_t row, float* values);
 
 // Both sides have the same encoding and width.
 void copy_rows(const Rows& from, int64_t from_row, int64_t count, Rows& to, int64_t to_row);
+// Copies as many columns as `to` has. `first_column` starts a group and a byte.
+void copy_columns(const Rows& from, int64_t from_row, int64_t first_column, Rows& to,
+                  int64_t to_row);
+
+// Each throws an error that names the tensor, for NaN and infinity and for a negative e4m3 scale.
+void check_codes(const Rows& rows, std::string_view name);
+void check_scales(const Rows& rows, std::string_view name);
 
 }  // namespace nybble

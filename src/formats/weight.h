@@ -62,6 +62,9 @@ struct Weight {
   bool operator==(const Weight&) const = default;
 };
 
+// All of a stored matrix, in the format that it is stored in.
+Weight whole_weight(const WeightSource& source, const MatrixRef& matrix);
+
 // Reads lazy weights. Callable from several threads.
 class WeightReader {
  public:
