@@ -64,10 +64,14 @@ NYBBLE_HOST_DEVICE uint8_t encode_integer(float x, int bits) {
   return static_cast<uint8_t>(code & ((1 << bits) - 1));
 }
 
+// Whether a scaled value is rounded to its source's type before it is rounded to a code.
+NYBBLE_HOST_DEVICE constexpr bool rounds_twice(Format format) {
+  return format == Format::fp8 || format == Format::int4;
+}
+
 NYBBLE_HOST_DEVICE uint8_t encode_element(Format format, float x, float step,
                                           DType source = DType::f32) {
-  const bool rounds_twice = format == Format::fp8 || format == Format::int4;
-  const float scaled = rounds_twice ? round_to(source, x / step) : x / step;
+  const float scaled = rounds_twice(format) ? round_to(source, x / step) : x / step;
   switch (describe(format).encoding.element) {
     case Element::e2m1:
       return encode_e2m1(scaled + 0.0F);  // The sum turns -0 into +0.

@@ -2,16 +2,14 @@
 
 #include <cstdint>
 #include <span>
-#include <string_view>
 
 #include "formats/rows.h"
 #include "nybble/format.h"
 
 namespace nybble {
 
-// A host array of floats as rows, one per run of its last axis. Copies only if it is strided.
-Rows to_rows(const Tensor& x);
-// Rows count through all axes but the last.
+// Rows count through all axes but the last. An array of floats must be contiguous.
+Rows to_rows(const Tensor& x, int64_t first_row, int64_t count);
 Rows to_rows(const QuantizedTensor& x, int64_t first_row, int64_t count);
 
 // Quantizes or converts a whole matrix of floats. Takes every encoding, also those that only other
