@@ -3,12 +3,15 @@
 // Single layers, as Programs. x has any rank and float type; the result has its type and device.
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
 
 #include "nybble/export.h"
 #include "nybble/program.h"
 
 namespace nybble {
+
+class LayerPrograms;
 
 class NYBBLE_API Linear {
  public:
@@ -20,8 +23,7 @@ class NYBBLE_API Linear {
   ProgramReport explain(int64_t tokens, std::string_view target = "auto") const;
 
  private:
-  Program program_;
-  int64_t in_features_;
+  std::shared_ptr<const LayerPrograms> programs_;
 };
 
 class NYBBLE_API MoE {
@@ -33,9 +35,7 @@ class NYBBLE_API MoE {
   ProgramReport explain(int64_t tokens, std::string_view target = "auto") const;
 
  private:
-  Program program_;
-  int64_t hidden_;
-  int64_t experts_;
+  std::shared_ptr<const LayerPrograms> programs_;
 };
 
 // swiglu, geglu, geglu_tanh and clamped_swiglu name gated layers and need `has_gate`. silu,

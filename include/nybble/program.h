@@ -94,11 +94,7 @@ class NYBBLE_API ProgramBuilder {
   // A size that each run takes from the shapes of its inputs.
   Size symbol(const std::string& name);
   Expr input(const std::string& name, DType dtype, const std::vector<Size>& shape);
-  // An input of whichever float type the caller passes.
-  Expr float_input(const std::string& name, const std::vector<Size>& shape);
   void output(Expr x);
-  // An output in the type that the caller passed for `input`.
-  void output_like(Expr x, Expr input);
 
   std::vector<Size> shape(Expr x) const;
 
