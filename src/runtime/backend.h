@@ -41,6 +41,8 @@ class Backend {
   virtual const Device& device() const = 0;
   virtual int64_t free_bytes() const = 0;  // On the CPU, within the container's limit.
   virtual Launch find_launch(std::string_view kernel) const = 0;
+  // Calls `launch` with this device current, whichever the calling thread had.
+  virtual void run(Launch launch, const Plan& plan, const LaunchArgs& args) { launch(plan, args); }
 
   // Uninitialised, aligned to 256 bytes.
   virtual Memory allocate(int64_t bytes) = 0;
