@@ -27,6 +27,20 @@ NYBBLE_DEVICE void let_next_kernel_start() {
 #endif
 }
 
+// This thread's place in a one-dimensional grid, and the grid's size.
+NYBBLE_DEVICE int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+NYBBLE_DEVICE int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
+
+NYBBLE_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// A hint: an address outside the process's memory is ignored.
+NYBBLE_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

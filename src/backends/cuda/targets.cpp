@@ -1,24 +1,11 @@
 #include "backends/cuda/targets.h"
 
-#include <cctype>
 #include <string>
 
 #include "backends/cuda/cuda.h"
 #include "core/error.h"
 
 namespace nybble::cuda {
-namespace {
-
-// "RTX 4090" and "rtx-4090" are "rtx4090"; "sm_90" is "sm90".
-std::string letters_and_digits(std::string_view name) {
-  std::string result;
-  for (const unsigned char c : name) {
-    if (std::isalnum(c) != 0) result += static_cast<char>(std::tolower(c));
-  }
-  return result;
-}
-
-}  // namespace
 
 Device describe_target(std::string_view target) {
   const std::string wanted = letters_and_digits(target);
