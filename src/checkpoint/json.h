@@ -66,4 +66,13 @@ class Json {
   std::string path_;
 };
 
+template <>
+bool Json::as<bool>() const;
+template <>
+int64_t Json::as<int64_t>() const;
+template <>
+double Json::as<double>() const;
+template <>
+std::string Json::as<std::string>() const;
+
 }  // namespace nybble
