@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "formats/weight.h"
 
@@ -25,7 +26,13 @@ Weight stack_weights(std::string name, std::span<const Weight> parts);
 // The rows of matrices of one encoding and width, one after another.
 Weight join_rows(std::span<const Weight* const> parts);
 
+// The values of unquantized one-row weights, one after another.
+Weight join_vectors(std::span<const Weight* const> parts);
+
 // Gives two weights one encoding: if theirs differ, both are widened, with a warning.
 void unify_encodings(Weight& a, Weight& b);
+
+// "mlp.gate.weight" and "mlp.up.weight" give "mlp.gate+up.weight".
+std::string joint_name(std::string_view a, std::string_view b);
 
 }  // namespace nybble

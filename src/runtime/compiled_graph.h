@@ -27,6 +27,10 @@ struct PackedWeight {
   int64_t bytes = 0;
 };
 
+PackedWeight packed_weight(const Graph& graph, const Node& node, const WeightUse& use);
+// With each array aligned.
+int64_t total_bytes(std::span<const PackedWeight> packed);
+
 // A graph at concrete sizes.
 struct Schedule {
   std::vector<Choice> choices;  // By node.
@@ -51,12 +55,15 @@ class CompiledGraph {
   const std::vector<PackedWeight>& packed_weights() const { return packed_; }
   // The index in packed_weights() of what a node is given at a weight position, or kAbsent.
   int32_t packed_index(size_t node, size_t slot) const { return packed_indices_[node][slot]; }
-  int64_t weight_bytes() const;
+  int64_t weight_bytes() const { return total_bytes(packed_); }
 
   // Chooses the kernels and plans the memory.
   Schedule schedule(const Sizes& sizes) const;
 
  private:
+  void settle_layouts(const Sizes& sizes);
+  void check(const Sizes& sizes) const;
+
   Graph graph_;
   Device device_;
   std::span<const KernelEntry> kernels_;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -46,7 +46,7 @@ class Executor {
   // Needed before the first run of a graph with state.
   void allocate_state(const StateAmounts& units);
 
-  // Plans for these sizes and grows the arena to hold them, as the first run at new sizes otherwise
+  // Grows the arena to hold a run at these sizes, as the first run at new sizes otherwise
   // does. Reserve the largest sizes first, and steps allocate no device memory.
   void reserve(const Sizes& sizes);
 
@@ -60,8 +60,11 @@ class Executor {
   // The launches of a run at these sizes, in order.
   std::vector<KernelRun> kernels(const Sizes& sizes);
 
-  // Runs once, with an event after each launch, and waits.
-  std::vector<KernelRun> profile(const Sizes& sizes, const Addresses& addresses, Stream stream);
+  // Runs once, with events around each launch, and waits. `observe` is called before each launch,
+  // when its inputs are on the stream, with the index of its node in graph().
+  using Observer = std::function<void(size_t node, const LaunchArgs& args)>;
+  std::vector<KernelRun> profile(const Sizes& sizes, const Addresses& addresses, Stream stream,
+                                 const Observer& observe = {});
 
  private:
   struct State;

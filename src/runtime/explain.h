@@ -33,7 +33,7 @@ struct ExplainedNode {
 struct Explanation {
   Device device;
   ActivationMode activations = ActivationMode::full;
-  std::vector<ExplainedNode> nodes;  // Without views, which run no kernel.
+  std::vector<ExplainedNode> nodes;  // Those that launch a kernel.
   int64_t weight_bytes = 0;
   int64_t activation_bytes = 0;  // The arena and the counters.
   StateAmounts state_unit_bytes;

@@ -20,7 +20,7 @@ struct RejectedKernel {
 };
 
 struct Choice {
-  const KernelEntry* kernel = nullptr;  // Null for a view, which needs none.
+  const KernelEntry* kernel = nullptr;  // Null for a view or an empty result, which need none.
   Plan plan;
   std::vector<RejectedKernel> rejected;  // Every other kernel of the op.
 };

@@ -1,0 +1,58 @@
+#include "graph/ops/rms_norm.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "graph/ops/definitions.h"
+
+namespace nybble {
+namespace {
+
+std::vector<ValueType> infer(const Signature& node) {
+  const ValueType& x = node.input(RmsNormOp::kX);
+  check_epsilon(node.as<RmsNormOp>().epsilon);
+  node.expect_values(RmsNormOp::kGain, node.width(RmsNormOp::kX));
+  node.expect_shape(RmsNormOp::kResidual, x.shape);
+  if (node.has_input(RmsNormOp::kResidual)) return {x, x};
+  return {x};
+}
+
+void reference(const ReferenceArgs& args) {
+  const float epsilon = args.node.as<RmsNormOp>().epsilon;
+  const int64_t count = args.outputs[0].count();
+  float* y = args.output(RmsNormOp::kNormed);
+  std::copy_n(args.input(RmsNormOp::kX), count, y);
+  if (const float* residual = args.input(RmsNormOp::kResidual)) {
+    for (int64_t i = 0; i < count; ++i) args.output(RmsNormOp::kSum)[i] = y[i] += residual[i];
+  }
+  const int64_t width = args.width(RmsNormOp::kX);
+  for (int64_t first = 0; first < count; first += width) {
+    normalize_row(std::span(y + first, width), args.weight(RmsNormOp::kGain), epsilon);
+  }
+}
+
+}  // namespace
+
+void check_epsilon(float epsilon) {
+  require(std::isfinite(epsilon) && epsilon >= 0,
+          "epsilon: expected a finite number of at least 0, found {}", epsilon);
+}
+
+void normalize_row(std::span<float> x, const float* gain, float epsilon) {
+  float squares = 0;
+  for (const float value : x) squares += value * value;
+  const float root = std::sqrt(squares / static_cast<float>(x.size()) + epsilon);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = x[i] / root * (gain != nullptr ? gain[i] : 1);
+}
+
+OpDefinition define_rms_norm() {
+  return {.name = RmsNormOp::kName,
+          .inputs = {{.name = "x"}, {.name = "residual", .optional = true}},
+          .weights = {{"gain"}},
+          .outputs = 2,
+          .infer = infer,
+          .reference = reference};
+}
+
+}  // namespace nybble

@@ -1,0 +1,129 @@
+#include "graph/weights.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "core/error.h"
+#include "core/log.h"
+
+namespace nybble {
+namespace {
+
+// bf16 holds a quantized value to within the rounding of the activations; fp16 and fp32 values need
+// all of fp32 to share a type with the rest.
+Format widened_format(const Weight& part, Format so_far) {
+  const Element element = part.encoding.element;
+  return element == Element::f32 || element == Element::f16 ? Format::fp32 : so_far;
+}
+
+void set_format(Weight& weight, Format format) {
+  weight.format = format;
+  weight.encoding = encoding_of(format);
+}
+
+void warn_of_widening(const Weight& a, const Weight& b, Format format) {
+  warn(text("{} is {} but {} is {}; they run as one weight, so it is widened to {}", a.name,
+            to_string(a.encoding), b.name, to_string(b.encoding), to_string(format)));
+}
+
+}  // namespace
+
+Weight stored_weight(const WeightSource& source, const MatrixRef& matrix,
+                     std::optional<Format> quantize) {
+  Weight weight = whole_weight(source, matrix);
+  if (quantize && !is_quantized(weight.encoding)) set_format(weight, *quantize);
+  return weight;
+}
+
+Weight select_rows(const Weight& stored, int64_t first_row, int64_t rows, int64_t row_step) {
+  require(stored.slices.size() == 1 && stored.slices[0].row_step == 1,
+          "{}: rows can be selected only from a stored weight", stored.name);
+  require(
+      first_row >= 0 && rows > 0 && row_step > 0 && first_row + (rows - 1) * row_step < stored.rows,
+      "{}: cannot take {} rows from row {} on, in steps of {}, out of {}", stored.name, rows,
+      first_row, row_step, stored.rows);
+  Weight result = stored;
+  result.rows = rows;
+  result.slices.assign(stored.matrices, stored.slices[0]);
+  for (int64_t matrix = 0; matrix < stored.matrices; ++matrix) {
+    WeightSlice& slice = result.slices[matrix];
+    slice.first_row += matrix * stored.rows + first_row;
+    slice.rows = rows;
+    slice.row_step = row_step;
+  }
+  return result;
+}
+
+Weight stack_weights(std::string name, std::span<const Weight> parts) {
+  require(!parts.empty(), "{}: expected at least one matrix to stack", name);
+  const Weight& first = parts.front();
+  Weight stack{.name = std::move(name),
+               .matrices = 0,
+               .rows = first.rows,
+               .columns = first.columns,
+               .format = first.format,
+               .encoding = first.encoding};
+  Format widened = Format::bf16;
+  for (const Weight& part : parts) {
+    require(part.rows == first.rows && part.columns == first.columns,
+            "{}: expected shape [{}, {}] like {}, found [{}, {}]", part.name, first.rows,
+            first.columns, first.name, part.rows, part.columns);
+    stack.matrices += part.matrices;
+    stack.slices.insert(stack.slices.end(), part.slices.begin(), part.slices.end());
+    widened = widened_format(part, widened);
+  }
+  const auto odd = std::ranges::find_if(
+      parts, [&](const Weight& part) { return part.encoding != first.encoding; });
+  if (odd != parts.end()) {
+    warn_of_widening(first, *odd, widened);
+    set_format(stack, widened);
+  }
+  return stack;
+}
+
+Weight join_rows(std::span<const Weight* const> parts) {
+  const Weight& first = *parts.front();
+  Weight joined{
+      .rows = 0, .columns = first.columns, .format = first.format, .encoding = first.encoding};
+  for (const Weight* part : parts) {
+    joined.name = joint_name(joined.name, part->name);
+    joined.rows += part->rows;
+    joined.slices.insert(joined.slices.end(), part->slices.begin(), part->slices.end());
+  }
+  return joined;
+}
+
+// A weight can be joined only along rows, so the vectors are cut into rows of a common width.
+Weight join_vectors(std::span<const Weight* const> parts) {
+  Weight joined{.rows = 0, .columns = 0};
+  set_format(joined, Format::fp32);
+  for (const Weight* part : parts) joined.columns = std::gcd(joined.columns, part->columns);
+  for (const Weight* part : parts) {
+    joined.name = joint_name(joined.name, part->name);
+    for (int64_t column = 0; column < part->columns; column += joined.columns, ++joined.rows) {
+      joined.slices.push_back(part->slices.front());
+      joined.slices.back().first_column += column;
+    }
+  }
+  return joined;
+}
+
+void unify_encodings(Weight& a, Weight& b) {
+  if (a.encoding == b.encoding) return;
+  const Format widened = widened_format(a, widened_format(b, Format::bf16));
+  warn_of_widening(a, b, widened);
+  set_format(a, widened);
+  set_format(b, widened);
+}
+
+std::string joint_name(std::string_view a, std::string_view b) {
+  if (a.empty()) return std::string(b);
+  const auto* const a_end = std::ranges::mismatch(a, b).in1;
+  const size_t head = a.substr(0, a_end - a.begin()).rfind('.') + 1;  // 0 without a dot.
+  const std::string_view tail = b.substr(std::min(b.rfind('.'), b.size()));
+  const size_t shared_tail = a.ends_with(tail) && b.size() - tail.size() > head ? tail.size() : 0;
+  return text("{}+{}", a.substr(0, a.size() - shared_tail), b.substr(head));
+}
+
+}  // namespace nybble

@@ -1,0 +1,143 @@
+#include "runtime/compiled_graph.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "core/error.h"
+#include "core/numeric.h"
+#include "graph/op.h"
+#include "graph/passes/passes.h"
+#include "runtime/packing.h"
+
+namespace nybble {
+namespace {
+
+ActivationMode resolve_activations(const CompileOptions& options, DeviceKind device) {
+  const bool on_cpu = device == DeviceKind::cpu;
+  switch (options.activations) {
+    case ActivationMode::automatic:
+      return on_cpu && options.language_model ? ActivationMode::int8 : ActivationMode::full;
+    case ActivationMode::checkpoint:
+      require(!options.declares_activations,
+              "activations: 'checkpoint' is not implemented for a model that declares quantized "
+              "activations; use 'auto' or 'full'");
+      return ActivationMode::full;
+    default:
+      require(options.activations == ActivationMode::full ||
+                  (on_cpu && options.activations == ActivationMode::int8),
+              "activations: '{}' is not implemented on {}; use 'auto' or 'full'",
+              to_string(options.activations), to_string(device));
+      return options.activations;
+  }
+}
+
+std::vector<Operand> operands(const Graph& graph, std::span<const ValueId> ids, size_t positions,
+                              const Sizes& sizes) {
+  std::vector<Operand> result(std::max(ids.size(), positions), {.present = false});
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (ids[i] == kAbsent) continue;
+    const ValueType& type = graph.values[ids[i]].type;
+    result[i] = {.dtype = type.dtype, .shape = evaluate(type.shape, sizes)};
+  }
+  return result;
+}
+
+const Weight* find_weight(const Graph& graph, WeightId id) {
+  return id == kAbsent ? nullptr : &graph.weights[id];
+}
+
+}  // namespace
+
+Problem make_problem(const Graph& graph, const Node& node, const Sizes& sizes, const Device& device,
+                     ActivationMode activations) {
+  Problem problem{.node = node,
+                  .device = device,
+                  .activations = activations,
+                  .inputs = operands(graph, node.inputs, 0, sizes),
+                  .outputs = operands(graph, node.outputs, find_op(node.op).outputs, sizes)};
+  for (const WeightId id : node.weights) problem.weights.push_back(find_weight(graph, id));
+  return problem;
+}
+
+PackedWeight packed_weight(const Graph& graph, const Node& node, const WeightUse& use) {
+  const WeightId weight = node.weights[use.slot];
+  const WeightId gate = use.gate_slot == kAbsent ? kAbsent : node.weights[use.gate_slot];
+  return {.weight = weight,
+          .gate = gate,
+          .layout = use.layout,
+          .bytes = Packing(*use.layout, graph.weights[weight], find_weight(graph, gate)).bytes()};
+}
+
+int64_t total_bytes(std::span<const PackedWeight> packed) {
+  int64_t total = 0;
+  for (const PackedWeight& array : packed) total += round_up(array.bytes, kBufferAlignment);
+  return total;
+}
+
+CompiledGraph::CompiledGraph(Graph graph, Device device, std::span<const KernelEntry> kernels,
+                             CompileOptions options)
+    : graph_(std::move(graph)),
+      device_(std::move(device)),
+      kernels_(kernels),
+      activations_(resolve_activations(options, device_.kind)),
+      filter_(std::move(options.filter)) {
+  check_filter(filter_, kernels_);
+  run_passes(graph_, device_.compute_dtype());
+  if (options.typical_sizes.empty()) options.typical_sizes.assign(graph_.symbols.size(), 1);
+  settle_layouts(options.typical_sizes);
+}
+
+void CompiledGraph::settle_layouts(const Sizes& sizes) {
+  check(sizes);
+  std::map<std::tuple<WeightId, WeightId, const Layout*>, int32_t> indices;
+  for (const Node& node : graph_.nodes) {
+    std::vector<WeightUse>& uses = uses_.emplace_back();
+    std::vector<int32_t>& node_indices = packed_indices_.emplace_back(node.weights.size(), kAbsent);
+    if (find_op(node.op).view) continue;
+    const Problem problem = make_problem(graph_, node, sizes, device_, activations_);
+    uses = weight_uses(problem, select_kernel(problem, kernels_, filter_).plan);
+    for (const WeightUse& use : uses) {
+      const PackedWeight array = packed_weight(graph_, node, use);
+      const auto [known, is_new] =
+          indices.try_emplace({array.weight, array.gate, array.layout}, packed_.size());
+      if (is_new) packed_.push_back(array);
+      node_indices[use.slot] = known->second;
+    }
+  }
+}
+
+void CompiledGraph::check(const Sizes& sizes) const {
+  require(sizes.size() == graph_.symbols.size(), "expected {} sizes, found {}",
+          graph_.symbols.size(), sizes.size());
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    require(sizes[i] >= 0, "{}: expected at least 0, found {}", graph_.symbols[i], sizes[i]);
+  }
+}
+
+Schedule CompiledGraph::schedule(const Sizes& sizes) const {
+  check(sizes);
+  Schedule schedule;
+  for (const Value& value : graph_.values) {
+    schedule.value_bytes.push_back(element_count(evaluate(value.type.shape, sizes)) *
+                                   size_of(value.type.dtype));
+  }
+  std::vector<int64_t> workspace_bytes;
+  for (size_t index = 0; index < graph_.nodes.size(); ++index) {
+    const Node& node = graph_.nodes[index];
+    Choice& choice = schedule.choices.emplace_back();
+    if (!find_op(node.op).view && schedule.value_bytes[node.outputs[0]] > 0) {
+      choice = select_kernel(make_problem(graph_, node, sizes, device_, activations_), kernels_,
+                             filter_, &uses_[index]);
+    }
+    workspace_bytes.push_back(choice.plan.workspace_bytes);
+    // No two nodes share counters, so a kernel may start while the one before it is finishing.
+    schedule.counter_offsets.push_back(schedule.counter_bytes);
+    schedule.counter_bytes += round_up(choice.plan.counter_bytes, kBufferAlignment);
+  }
+  schedule.memory = plan_memory(graph_, schedule.value_bytes, workspace_bytes);
+  return schedule;
+}
+
+}  // namespace nybble
