@@ -62,6 +62,8 @@ struct Timing {
   std::vector<Tensor> outputs;  // Of the last replay, on the inputs' device.
 };
 
+class ProgramState;
+
 // A compiled graph. It runs on the device that holds its inputs, and packs its weights for that
 // device on first use. Copies share all that; any thread may call it.
 class NYBBLE_API Program {
@@ -78,9 +80,9 @@ class NYBBLE_API Program {
 
  private:
   friend class ProgramBuilder;
-  struct State;
-  explicit Program(std::shared_ptr<State> state);
-  std::shared_ptr<State> state_;
+  explicit Program(std::shared_ptr<ProgramState> state);
+
+  std::shared_ptr<ProgramState> state_;
 };
 
 // Makes a Program, op by op. Values have any rank, and each call checks its shapes at once.

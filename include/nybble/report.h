@@ -52,6 +52,7 @@ struct ModelReport {
   // The unpadded weights and scales that one decoded token reads: its own experts, and one row of
   // the embedding table. It also reads kv_bytes_per_token for each token of context.
   int64_t weight_bytes_per_token = 0;
+  int64_t bytes_per_expert = 0;  // Unpadded, over all layers; 0 for a dense model.
 };
 
 struct OpTime {

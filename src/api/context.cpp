@@ -1,0 +1,120 @@
+#include "nybble/context.h"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "api/devices.h"
+#include "backends/cpu/cpu.h"
+#include "backends/cuda/cuda.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+constexpr std::string_view kGpuPrefix = "cuda:";
+
+// `number` is the CPU's thread count, or the GPU's index.
+std::shared_ptr<Backend> open_once(DeviceKind kind, int number) {
+  static std::mutex mutex;
+  // Never destroyed: by the time that statics are, the GPU's driver may be gone.
+  static auto& opened = *new std::map<std::pair<DeviceKind, int>, std::shared_ptr<Backend>>;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Backend>& backend = opened[{kind, number}];
+  if (!backend) backend = kind == DeviceKind::cpu ? cpu::open(number) : cuda::open(number);
+  return backend;
+}
+
+int gpu_index(std::string_view device) {
+  if (device == "auto" || device == "cuda") return 0;
+  int index = -1;
+  const char* end = device.data() + device.size();
+  const bool valid = device.starts_with(kGpuPrefix) &&
+                     std::from_chars(device.data() + kGpuPrefix.size(), end, index).ptr == end;
+  require(valid && index >= 0, "device: expected auto, cpu, cuda or cuda:N, found '{}'", device);
+  return index;
+}
+
+}  // namespace
+
+Context::Context(std::string_view device, int threads) {
+  require(threads >= 0 && threads <= kMaxThreads, "threads: expected 1 to {}, found {}",
+          kMaxThreads, threads);
+  if (device == "cpu" || (device == "auto" && !has_gpu())) {
+    backend_ = open_once(DeviceKind::cpu, threads);
+    return;
+  }
+  index_ = gpu_index(device);
+  try {
+    backend_ = open_once(DeviceKind::cuda, index_);
+  } catch (const Error& error) {
+    fail("{}; to run on the CPU, ask for device 'cpu' (--device cpu)", error.what());
+  }
+}
+
+Context Context::of(const Tensor& x, int threads) {
+  if (x.device == DeviceKind::cpu) return Context("cpu", threads);
+  return Context(text("{}{}", kGpuPrefix, x.device_index));
+}
+
+DeviceInfo Context::info() const { return info_of(backend_->device()); }
+
+int64_t Context::free_bytes() const { return backend_->free_bytes(); }
+
+double Context::measure_read_bytes_per_second() const {
+  return backend_->measure_read_bytes_per_second();
+}
+
+Tensor Context::empty(DType dtype, Shape shape) const {
+  Tensor x{.dtype = dtype,
+           .shape = std::move(shape),
+           .device = backend_->device().kind,
+           .device_index = index_};
+  // Other libraries refuse a null pointer, even for an array without elements.
+  x.owner = backend_->allocate(std::max<int64_t>(x.bytes(), 1));
+  x.data = x.owner.get();
+  return x;
+}
+
+Tensor Context::upload(const Tensor& x) const {
+  const Tensor source = to_host(x).contiguous();
+  Tensor result = empty(x.dtype, x.shape);
+  backend_->copy(result.data, source.data, result.bytes(), nullptr);
+  backend_->synchronize(nullptr);
+  return result;
+}
+
+bool has_gpu() { return cuda::gpu_present(); }
+
+Tensor to_host(const Tensor& x, void* stream) {
+  if (x.device == DeviceKind::cpu) return x;
+  Tensor result = Tensor::empty(x.dtype, x.shape);
+  const Context context = Context::of(x);
+  context.backend()->copy(result.data, x.contiguous().data, result.bytes(), stream);
+  context.backend()->synchronize(stream);
+  return result;
+}
+
+std::span<const KernelEntry> kernels_for(DeviceKind kind) {
+  return kind == DeviceKind::cpu ? cpu::kernels() : cuda::kernels();
+}
+
+Device describe_device(std::string_view target, int threads) {
+  const bool is_present = target == "auto" || target == "cpu" || target.starts_with("cuda");
+  return is_present ? Context(target, threads).backend()->device() : cuda::describe_target(target);
+}
+
+DeviceInfo info_of(const Device& device) {
+  return {.kind = device.kind,
+          .name = device.name,
+          .architecture = device.architecture,
+          .processors = device.processors,
+          .memory_bytes = device.memory_bytes,
+          .bytes_per_second = device.bytes_per_second,
+          .flops_per_second = device.flops_per_second};
+}
+
+}  // namespace nybble

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "nybble/context.h"
+#include "runtime/device.h"
+#include "runtime/kernel.h"
+
+namespace nybble {
+
+std::span<const KernelEntry> kernels_for(DeviceKind kind);
+
+// A device as Context names them, or a card that need not be present.
+Device describe_device(std::string_view target, int threads);
+
+DeviceInfo info_of(const Device& device);
+
+}  // namespace nybble

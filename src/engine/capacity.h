@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+
+#include "engine/step.h"
+#include "nybble/llm.h"
+
+namespace nybble::engine {
+
+// What the options ask for, with the device's defaults, before memory has its say.
+Capacity wanted_capacity(const ModelOptions& options, int64_t model_context, DeviceKind device);
+
+struct MemoryNeeds {
+  int64_t weight_bytes = 0;
+  int64_t scratch_bytes = 0;
+  int64_t page_bytes = 0;
+};
+
+// Shrinks what the options left open until it fits, with a warning if the context must. Throws,
+// with both sizes, if that is not enough.
+Capacity fit_capacity(Capacity wanted, const ModelOptions& options, const MemoryNeeds& needs,
+                      int64_t free_bytes, DeviceKind device);
+
+}  // namespace nybble::engine

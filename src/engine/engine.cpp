@@ -1,0 +1,131 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <exception>
+#include <map>
+#include <numeric>
+#include <random>
+#include <utility>
+
+#include "core/error.h"
+#include "core/numeric.h"
+
+namespace nybble::engine {
+namespace {
+
+// Up to `count` of a sequence's tokens from `first` on, cached in a run of pages.
+Span span_of(const TokenIds& ids, int64_t first, int64_t count, int64_t first_page) {
+  const int64_t end = std::min(first + count, std::ssize(ids));
+  Span span{.first_position = first,
+            .ids = TokenIds(ids.begin() + first, ids.begin() + end),
+            .pages = std::vector<int32_t>(ceil_div(end, kPageTokens))};
+  std::iota(span.pages.begin(), span.pages.end(), first_page);
+  return span;
+}
+
+}  // namespace
+
+Engine::Engine(Executor executor, std::shared_ptr<Backend> backend, const Capacity& capacity,
+               RequestRules rules, bool run_ahead)
+    : capacity_(capacity),
+      rules_(std::move(rules)),
+      run_ahead_(run_ahead),
+      runner_(std::move(executor), std::move(backend), capacity, run_ahead),
+      scheduler_(capacity) {}
+
+RequestId Engine::submit(const TokenIds& prompt, const SamplingParams& params) {
+  return scheduler_.add(rules_.make_request(prompt, params));
+}
+
+std::vector<NewToken> Engine::step() {
+  require(failure_.empty(), "the model must be loaded again, since a step failed: {}", failure_);
+  try {
+    return advance();
+  } catch (const std::exception& error) {
+    failure_ = error.what();
+    throw;
+  }
+}
+
+std::vector<NewToken> Engine::advance() {
+  std::optional<Launched> launched;
+  if (Step step = scheduler_.schedule(); !step.empty()) {
+    const int slot = runner_.launch(step);
+    launched = Launched{std::move(step), slot};
+  }
+  if (run_ahead_) std::swap(launched, in_flight_);
+  if (!launched) return {};
+  return scheduler_.complete(launched->step, runner_.tokens(launched->slot));
+}
+
+std::vector<Completion> Engine::generate(const std::vector<TokenIds>& prompts,
+                                         const SamplingParams& params) {
+  take_over("generate");
+  // All are checked before any is queued, so a bad prompt leaves nothing behind.
+  std::vector<Request> requests;
+  requests.reserve(prompts.size());
+  for (const TokenIds& prompt : prompts) requests.push_back(rules_.make_request(prompt, params));
+
+  std::vector<Completion> completions(prompts.size());
+  std::map<RequestId, Completion*> by_request;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    by_request[scheduler_.add(std::move(requests[i]))] = &completions[i];
+  }
+  while (has_requests()) {
+    for (const NewToken& token : step()) {
+      Completion& completion = *by_request.at(token.request);
+      completion.finish = token.finish;
+      if (token.finish != FinishReason::error) completion.tokens.push_back(token.token);
+    }
+  }
+  return completions;
+}
+
+Tensor Engine::logits(const TokenIds& ids, int64_t chunk_tokens) {
+  take_over("logits");
+  rules_.check_ids(ids);
+  require(chunk_tokens >= 0, "chunk_tokens: expected 0 or more, found {}", chunk_tokens);
+  const int64_t chunk =
+      chunk_tokens == 0 ? capacity_.logit_rows : std::min(chunk_tokens, capacity_.logit_rows);
+  Tensor logits = Tensor::empty(DType::f32, {std::ssize(ids), rules_.vocabulary});
+  for (int64_t first = 0; first < std::ssize(ids); first += chunk) {
+    Span span = span_of(ids, first, chunk, 0);
+    span.logit_rows = std::ssize(span.ids);
+    runner_.launch({span});
+    runner_.read_logits(span.logit_rows, logits.as<float>() + first * rules_.vocabulary);
+  }
+  return logits;
+}
+
+std::vector<OpTime> Engine::profile_decode(int64_t sequences, int64_t context) {
+  take_over("profile_decode");
+  require(context >= 0 && context < capacity_.context, "context: expected 0 to {}, found {}",
+          capacity_.context - 1, context);
+  const int64_t pages_each = ceil_div(context + 1, kPageTokens);
+  const int64_t most = std::min(capacity_.sequences, capacity_.pages / pages_each);
+  require(sequences >= 1 && sequences <= most,
+          "sequences: expected 1 to {} at this context, found {}", most, sequences);
+
+  std::mt19937 random(0);
+  Step decode;
+  for (int64_t sequence = 0; sequence < sequences; ++sequence) {
+    const auto random_id = [&] { return static_cast<int32_t>(random() % rules_.vocabulary); };
+    TokenIds ids(context);
+    std::ranges::generate(ids, random_id);
+    for (int64_t first = 0; first < context; first += capacity_.step_tokens) {
+      runner_.launch({span_of(ids, first, capacity_.step_tokens, sequence * pages_each)});
+    }
+    ids.push_back(random_id());
+    decode.push_back(span_of(ids, context, 1, sequence * pages_each));
+    decode.back().logit_rows = 1;
+  }
+  runner_.launch(decode);  // To warm up.
+  return runner_.profile(decode);
+}
+
+void Engine::take_over(const char* call) {
+  require(!has_requests(), "{}: finish or cancel the submitted requests first", call);
+  in_flight_.reset();
+}
+
+}  // namespace nybble::engine

@@ -1,0 +1,64 @@
+#include "engine/planned_model.h"
+
+#include <utility>
+
+#include "core/error.h"
+#include "engine/capacity.h"
+#include "engine/step_block.h"
+
+namespace nybble::engine {
+namespace {
+
+void refuse_unimplemented_options(const ModelOptions& options) {
+  require(options.kv_cache_dtype != "fp8", "kv_cache_dtype: fp8 is not implemented; use bf16");
+  require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "bf16",
+          "kv_cache_dtype: expected auto or bf16, found '{}'", options.kv_cache_dtype);
+  require(options.tensor_parallel_size == 1,
+          "tensor_parallel_size: only 1 is implemented, found {}", options.tensor_parallel_size);
+}
+
+}  // namespace
+
+PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& options,
+                        const Device& device, std::span<const KernelEntry> kernels) {
+  refuse_unimplemented_options(options);
+  StepGraph step = build_step_graph(
+      checkpoint, {.quantize = options.quantize,
+                   .quantize_inputs = options.activations == ActivationMode::checkpoint});
+  const Capacity capacity = wanted_capacity(options, step.model.max_context, device.kind);
+  return {.model = std::move(step.model),
+          .compiled = CompiledGraph(std::move(step.graph), device, kernels,
+                                    {.activations = options.activations, .language_model = true}),
+          .capacity = capacity,
+          .defaults = read_sampling_defaults(checkpoint.config(), checkpoint.generation_config()),
+          .is_random = checkpoint.is_random()};
+}
+
+Sizes PlannedModel::sizes_of_step(int64_t tokens) const {
+  require(tokens >= 1 && tokens <= capacity.context, "tokens: expected 1 to {}, found {}",
+          capacity.context, tokens);
+  return shape_of({Span{.ids = TokenIds(tokens), .logit_rows = 1}}, capacity, false).sizes();
+}
+
+void PlannedModel::fit(const ModelOptions& options, int64_t free_bytes) {
+  const Schedule largest = compiled.schedule(largest_shape(capacity).sizes());
+  const MemoryNeeds needs{.weight_bytes = compiled.weight_bytes(),
+                          .scratch_bytes = largest.memory.arena_bytes + largest.counter_bytes +
+                                           Runner::buffer_bytes(capacity, model.vocabulary),
+                          .page_bytes = page_bytes(compiled.graph())};
+  capacity = fit_capacity(capacity, options, needs, free_bytes, compiled.device().kind);
+}
+
+Engine PlannedModel::load(std::shared_ptr<Backend> backend, const LoadProgress& progress,
+                          bool run_ahead) const {
+  Executor executor(compiled, backend, model.weights, progress);
+  return {std::move(executor), std::move(backend), capacity,
+          RequestRules{model.vocabulary, capacity.context, defaults}, run_ahead};
+}
+
+int64_t page_bytes(const Graph& graph) {
+  const StateAmounts unit = state_unit_bytes(graph);
+  return unit.paged + unit.windowed;
+}
+
+}  // namespace nybble::engine

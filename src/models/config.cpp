@@ -1,0 +1,40 @@
+#include "models/config.h"
+
+#include <cmath>
+#include <string>
+
+#include "core/error.h"
+
+namespace nybble::models {
+
+int64_t read_size(const Json& field, int64_t limit, std::optional<int64_t> fallback) {
+  const int64_t size = field.is_null() ? fallback.value_or(0) : field.as<int64_t>();
+  if (size < 1 || size > limit) field.refuse(text("an integer from 1 to {}", limit));
+  return size;
+}
+
+double read_positive(const Json& field, std::optional<double> fallback) {
+  const double number = field.is_null() ? fallback.value_or(0) : field.as<double>();
+  if (!std::isfinite(number) || number <= 0) field.refuse("a number above 0");
+  return number;
+}
+
+Activation read_activation(const Json& field) {
+  const std::string name = field.is_null() ? "silu" : field.as<std::string>();
+  if (name == "silu" || name == "swish") return Activation::silu;
+  if (name == "gelu") return Activation::gelu;
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
+  if (name == "relu2") return Activation::relu2;
+  field.refuse("one of silu, swish, gelu, gelu_pytorch_tanh, gelu_new, relu2");
+}
+
+void refuse_unimplemented_fields(const Json& config) {
+  for (const char* name :
+       {"attention_chunk_size", "attn_logit_softcapping", "clip_qkv", "dual_chunk_attention_config",
+        "final_logit_softcapping", "per_layer_config"}) {
+    if (!config[name].is_empty()) config[name].refuse("null, since this is not implemented");
+  }
+  if (!config.get("is_causal", true)) config["is_causal"].refuse("true");
+}
+
+}  // namespace nybble::models

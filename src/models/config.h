@@ -1,0 +1,31 @@
+#pragma once
+
+// Checked fields of config.json.
+
+#include <cstdint>
+#include <optional>
+
+#include "checkpoint/json.h"
+#include "nybble/options.h"
+
+namespace nybble::models {
+
+// Far above any published model, and low enough that no config can exhaust time or memory.
+constexpr int64_t kMaxLayers = 512;
+constexpr int64_t kMaxExperts = 2048;
+constexpr int64_t kMaxHeads = 1024;
+constexpr int64_t kMaxHeadSize = 1024;
+constexpr int64_t kMaxWidth = 1 << 20;
+constexpr int64_t kMaxVocabulary = 1 << 24;
+constexpr int64_t kMaxContext = 1 << 24;  // Rotary angles take the position as an f32.
+
+// An integer from 1 to `limit`. Without a fallback the field is required.
+int64_t read_size(const Json& field, int64_t limit, std::optional<int64_t> fallback = {});
+// A finite number above 0.
+double read_positive(const Json& field, std::optional<double> fallback = {});
+Activation read_activation(const Json& field);
+
+// Refuses the fields with which other libraries change a decoder's arithmetic, and nybble does not.
+void refuse_unimplemented_fields(const Json& config);
+
+}  // namespace nybble::models

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "models/decoder.h"
+
+namespace nybble::models {
+
+// Each builds the whole forward pass and returns the logits.
+ValueId llama(Decoder& decoder);
+ValueId qwen2(Decoder& decoder);
+ValueId qwen3(Decoder& decoder);
+ValueId qwen3_moe(Decoder& decoder);
+
+}  // namespace nybble::models

@@ -1,0 +1,54 @@
+#include "models/model.h"
+
+#include <array>
+#include <string_view>
+
+#include "models/families.h"
+
+namespace nybble::models {
+namespace {
+
+struct Family {
+  std::string_view architecture;
+  std::string_view model_type;
+  ValueId (*build)(Decoder& decoder);
+};
+
+constexpr std::array kFamilies{
+    Family{"LlamaForCausalLM", "llama", llama},
+    Family{"Qwen2ForCausalLM", "qwen2", qwen2},
+    Family{"Qwen3ForCausalLM", "qwen3", qwen3},
+    Family{"Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe},
+};
+
+// A config that was saved without a model has only a model_type.
+const Family& find_family(const Json& config) {
+  const bool by_type = config["architectures"].is_empty() && config.has("model_type");
+  const Json field = config[by_type ? "model_type" : "architectures"];
+  const auto names = field.as_list<std::string>();
+  std::string known;
+  for (const Family& family : kFamilies) {
+    const std::string_view name = by_type ? family.model_type : family.architecture;
+    if (!names.empty() && names.front() == name) return family;
+    known.append(known.empty() ? "one of " : ", ").append(name);
+  }
+  field.refuse(known);
+}
+
+}  // namespace
+
+Model build_model(const Checkpoint& checkpoint, const BuildOptions& options,
+                  const StepInputs& inputs, GraphBuilder& graph) {
+  const Family& family = find_family(checkpoint.config());
+  Modules modules(checkpoint, options, graph);
+  Decoder decoder(checkpoint.config(), inputs, modules, graph);
+  const ValueId logits = family.build(decoder);
+  modules.check_quantize_option();
+  Model model = decoder.describe();
+  model.architecture = family.architecture;
+  model.weights = modules.source();
+  model.logits = logits;
+  return model;
+}
+
+}  // namespace nybble::models

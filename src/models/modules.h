@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "formats/memory_source.h"
+#include "models/model.h"
+
+namespace nybble::models {
+
+// Puts a checkpoint's modules into a graph, by name ("model.layers.0.mlp.up_proj"). All that
+// depends on how they are stored or quantized is settled here, so no model file sees it.
+class Modules {
+ public:
+  Modules(Checkpoint checkpoint, const BuildOptions& options, GraphBuilder& graph);
+
+  ValueId embedding(const std::string& module, ValueId ids, int64_t vocabulary, int64_t width);
+  ValueId rms_norm(const std::string& module, ValueId x, float epsilon);
+  ValueId linear(const std::string& module, ValueId x, int64_t outputs, bool bias);
+  // A router or an output head: the result is f32, and the `quantize` option passes it by.
+  ValueId logits(const std::string& module, ValueId x, int64_t outputs);
+  // An output head that shares the table of `embedding`, unless it is stored in a format of its
+  // own.
+  ValueId tied_logits(const std::string& module, const std::string& embedding, ValueId x,
+                      int64_t outputs);
+  // Gated experts, stored one by one or stacked.
+  ValueId experts(const std::string& module, ValueId x, ValueId router_logits, int64_t width,
+                  const MoeOp& op);
+
+  // An array that the model computes from its config.
+  WeightId constant(const std::string& name, const Tensor& values);
+
+  // Once all modules are in: tells the user if the `quantize` option found nothing to do.
+  void check_quantize_option() const;
+  std::shared_ptr<const WeightSource> source() const { return source_; }
+
+ private:
+  int64_t columns(ValueId x) const;
+  WeightId as_stored(const MatrixRef& matrix);
+  Weight quantizable(const MatrixRef& matrix);
+  Weight expert_weight(const MatrixRef& matrix);
+  ValueId input_for(const MatrixRef& matrix, ValueId x);
+
+  Checkpoint checkpoint_;
+  BuildOptions options_;
+  GraphBuilder& graph_;
+  std::shared_ptr<MemorySource> source_;
+  bool found_floats_ = false;  // Among the weights that `quantize` applies to.
+  bool found_requested_format_ = false;
+};
+
+}  // namespace nybble::models

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+
+#include "checkpoint/json.h"
+#include "nybble/tensor.h"
+
+namespace nybble::models {
+
+struct RopeTable {
+  Tensor frequencies;  // f32 [head_size / 2], in radians per position.
+  float gain = 1;
+  int64_t context = 0;  // The positions that the model can tell apart.
+};
+
+// Reads `rope_theta` with `rope_scaling`, or `rope_parameters`, which holds both.
+RopeTable read_rope_table(const Json& config, int64_t head_size);
+
+}  // namespace nybble::models
