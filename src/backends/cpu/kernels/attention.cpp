@@ -1,0 +1,248 @@
+// Attention in three parallel loops: rotate and cache the new rows; run tiles of queries through
+// parts of their context; merge the parts.
+
+#include "graph/ops/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/rotation.h"
+#include "backends/cpu/team.h"
+#include "core/error.h"
+
+namespace nybble::cpu {
+namespace {
+
+// A small batch is split along its context until it has about this many tasks. The number of
+// threads plays no part, or it would change the bits.
+constexpr int64_t kWantedTasks = 128;
+constexpr int64_t kMinPartPages = 8;
+constexpr int64_t kPrologueRows = 32;
+// A sine and a cosine cost as much as this many cheap operations.
+constexpr int64_t kTurnCost = 32;
+
+// Consecutive queries of one sequence, the same for every key head.
+struct QueryTile {
+  const int32_t* pages;
+  int64_t index;        // Of the first query in the batch: row * group + head.
+  int64_t first_query;  // The same query within its sequence: position * group + head.
+  int64_t count;
+  int64_t first_key;
+  int64_t end_key;
+  int64_t parts;
+
+  // Parts meet at page boundaries.
+  int64_t part_start(int64_t part) const {
+    const int64_t first_page = first_key / kPageTokens;
+    const int64_t page_count = ceil_div(end_key, kPageTokens) - first_page;
+    return std::clamp((first_page + page_count * part / parts) * kPageTokens, first_key, end_key);
+  }
+};
+
+struct Attention {
+  Cores cores;
+  AttentionOp op;
+  HeadShape head;
+  Rotation rotation;
+  int64_t rows;
+  int64_t sequences;
+  int64_t table_width;
+  int64_t max_parts;
+  Scratch<float> turns;
+  Scratch<float> queries;  // [kv_head][row * group + head][size]
+  Scratch<float> keys;     // [kv_head][row][size]
+  Scratch<QueryTile> tiles;
+  Scratch<float> partials;  // [part][kv_head][row * group + head][partial_stride]
+};
+
+class Step {
+ public:
+  Step(const Attention& attention, const LaunchArgs& args) : a_(attention), args_(args) {}
+
+  void run() const {
+    const int threads = a_.cores.threads;
+    for_each_row(threads, a_.rows, kTurnCost * a_.rotation.frequencies, [&](int64_t row) {
+      a_.rotation.find_turns(position(row), weight(args_, AttentionOp::kFrequencies), turns(row));
+    });
+    const int64_t runs = ceil_div(a_.rows, kPrologueRows);
+    parallel_for(threads, a_.op.kv_heads * runs, [&](int64_t task) {
+      const int64_t first = task % runs * kPrologueRows;
+      for (int64_t row = first; row < std::min(first + kPrologueRows, a_.rows); ++row) {
+        prepare(task / runs, row);
+      }
+    });
+
+    const std::span<const QueryTile> tiles = cut_tiles();
+    const int64_t count = std::ssize(tiles);
+    int64_t parts = 1;
+    for (const QueryTile& tile : tiles) parts = std::max(parts, tile.parts);
+    parallel_for(threads, a_.op.kv_heads * count * parts, [&](int64_t task) {
+      attend(task / parts / count, tiles[task / parts % count], task % parts);
+    });
+    parallel_for(threads, a_.op.kv_heads * count,
+                 [&](int64_t task) { merge(task / count, tiles[task % count]); });
+  }
+
+ private:
+  int32_t position(int64_t row) const {
+    return input<int32_t>(args_, AttentionOp::kPositions)[row];
+  }
+  const int32_t* pages(int64_t sequence) const {
+    return input<int32_t>(args_, AttentionOp::kPageTable) + sequence * a_.table_width;
+  }
+  float* turns(int64_t row) const { return a_.turns.in(args_) + row * a_.rotation.turn_floats(); }
+  uint16_t* cache(int64_t kv_head) const {
+    return static_cast<uint16_t*>(args_.state) + kv_head * 2 * kPageTokens * a_.head.size;
+  }
+  float* query(int64_t kv_head, int64_t index) const {
+    return a_.queries.in(args_) + (kv_head * a_.rows * a_.head.group + index) * a_.head.size;
+  }
+  float* partial(int64_t part, int64_t kv_head, int64_t index) const {
+    const int64_t first = (part * a_.op.kv_heads + kv_head) * a_.rows * a_.head.group;
+    return a_.partials.in(args_) + (first + index) * a_.head.partial_stride();
+  }
+  float* result(int64_t kv_head, int64_t index) const {
+    const int64_t group = a_.head.group;
+    const int64_t head = kv_head * group + index % group;
+    return output(args_) + (index / group * a_.op.heads + head) * a_.head.size;
+  }
+
+  void normalize_and_rotate(const float* x, int gain_slot, int64_t row, float* y) const {
+    if (const float* gain = weight(args_, gain_slot)) {
+      a_.cores.routines->rms_norm(x, gain, a_.op.norm_epsilon, a_.head.size, y);
+    } else {
+      std::copy_n(x, a_.head.size, y);
+    }
+    a_.rotation.rotate(turns(row), y);
+  }
+
+  void prepare(int64_t kv_head, int64_t row) const {
+    const int64_t size = a_.head.size;
+    const int64_t group = a_.head.group;
+    const int32_t sequence = input<int32_t>(args_, AttentionOp::kRowSequences)[row];
+    if (sequence < 0) {
+      std::fill_n(result(kv_head, row * group), group * size, 0.0F);
+      return;
+    }
+    const float* qkv =
+        input(args_, AttentionOp::kQkv) + row * (a_.op.heads + 2 * a_.op.kv_heads) * size;
+    for (int64_t head = 0; head < group; ++head) {
+      normalize_and_rotate(qkv + (kv_head * group + head) * size, AttentionOp::kQueryGain, row,
+                           query(kv_head, row * group + head));
+    }
+    const float* raw_key = qkv + (a_.op.heads + kv_head) * size;
+    const float* value = raw_key + a_.op.kv_heads * size;
+    float* key = a_.keys.in(args_) + (kv_head * a_.rows + row) * size;
+    normalize_and_rotate(raw_key, AttentionOp::kKeyGain, row, key);
+
+    const int64_t slot = position(row) % kPageTokens;
+    uint16_t* page =
+        cache(kv_head) + pages(sequence)[position(row) / kPageTokens] * a_.head.page_stride;
+#pragma omp simd
+    for (int64_t i = 0; i < size; ++i) {
+      page[slot * size + i] = encode_bf16(value[i]);
+      page[(size + i) * kPageTokens + slot] = encode_bf16(key[i]);
+    }
+  }
+
+  std::span<const QueryTile> cut_tiles() const {
+    const int64_t group = a_.head.group;
+    QueryTile* end = a_.tiles.in(args_);
+    for (int64_t sequence = 0; sequence < a_.sequences; ++sequence) {
+      const int32_t* span = input<int32_t>(args_, AttentionOp::kSpans) + 2 * sequence;
+      const int64_t first_row = span[0];
+      const int64_t queries = span[1] * group;
+      for (int64_t done = 0; done < queries; done += kTileQueries) {
+        QueryTile tile{.pages = pages(sequence),
+                       .index = first_row * group + done,
+                       .first_query = position(first_row) * group + done,
+                       .count = std::min(kTileQueries, queries - done)};
+        tile.first_key = a_.head.first_visible(tile.first_query / group);
+        tile.end_key = ceil_div(tile.first_query + tile.count, group);
+        tile.parts = std::min(ceil_div(tile.end_key - tile.first_key, kMinPartPages * kPageTokens),
+                              a_.max_parts);
+        *end++ = tile;
+      }
+    }
+    return {a_.tiles.in(args_), end};
+  }
+
+  void attend(int64_t kv_head, const QueryTile& tile, int64_t part) const {
+    if (part >= tile.parts) return;
+    a_.cores.routines->attend(a_.head, {.queries = query(kv_head, tile.index),
+                                        .first_query = tile.first_query,
+                                        .query_count = tile.count,
+                                        .cache = cache(kv_head),
+                                        .pages = tile.pages,
+                                        .first_key = tile.part_start(part),
+                                        .end_key = tile.part_start(part + 1),
+                                        .partials = partial(part, kv_head, tile.index)});
+  }
+
+  void merge(int64_t kv_head, const QueryTile& tile) const {
+    const int64_t size = a_.head.size;
+    for (int64_t index = tile.index; index < tile.index + tile.count; ++index) {
+      float largest = -INFINITY;
+      for (int64_t part = 0; part < tile.parts; ++part) {
+        largest = std::max(largest, partial(part, kv_head, index)[a_.head.largest_index()]);
+      }
+      float* y = result(kv_head, index);
+      std::fill_n(y, size, 0.0F);
+      float total = 0;
+      for (int64_t part = 0; part < tile.parts; ++part) {
+        const float* sums = partial(part, kv_head, index);
+        const float factor = std::exp(sums[a_.head.largest_index()] - largest);
+        total += factor * sums[a_.head.total_index()];
+#pragma omp simd
+        for (int64_t i = 0; i < size; ++i) y[i] += factor * sums[i];
+      }
+#pragma omp simd
+      for (int64_t i = 0; i < size; ++i) y[i] /= total;
+    }
+  }
+
+  const Attention& a_;
+  const LaunchArgs& args_;
+};
+
+}  // namespace
+
+Plan plan_attention(const Problem& problem, const InstructionSet& set) {
+  const auto op = problem.node.as<AttentionOp>();
+  const Shape& table = problem.inputs[AttentionOp::kPageTable].shape;
+  Attention a{.cores = cores_of(problem, set),
+              .op = op,
+              .head = {.size = op.head_size,
+                       .group = op.heads / op.kv_heads,
+                       .page_stride = 2 * kPageTokens * op.kv_heads * op.head_size,
+                       .window = op.window,
+                       .scale = op.scale},
+              .rotation = Rotation(op.rope, problem.weights[AttentionOp::kFrequencies]),
+              .rows = problem.outputs[0].rows(),
+              .sequences = table[0],
+              .table_width = table[1]};
+  const int64_t max_tiles = std::min(a.sequences, a.rows) + a.rows * a.head.group / kTileQueries;
+  a.max_parts = ceil_div(kWantedTasks, std::max<int64_t>(max_tiles, 1) * op.kv_heads);
+
+  Plan plan;
+  a.turns = reserve<float>(plan, a.rows * a.rotation.turn_floats());
+  a.queries = reserve<float>(plan, a.rows * op.heads * op.head_size);
+  a.keys = reserve<float>(plan, a.rows * op.kv_heads * op.head_size);
+  a.tiles = reserve<QueryTile>(plan, max_tiles);
+  a.partials = reserve<float>(plan, a.max_parts * a.rows * op.heads * a.head.partial_stride());
+  plan.set_parameters(a);
+  plan.summary =
+      text("tiles of {} queries, context in at most {} parts", kTileQueries, a.max_parts);
+  // The context's length is known only at launch, so this counts the new rows alone.
+  plan.microseconds = estimate_microseconds(problem, set, 2.0 * a.rows);
+  return plan;
+}
+
+void launch_attention(const Plan& plan, const LaunchArgs& args) {
+  const auto attention = plan.parameters<Attention>();
+  Step(attention, args).run();
+}
+
+}  // namespace nybble::cpu

@@ -1,0 +1,151 @@
+#include "graph/ops/moe.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "backends/cpu/kernels/projection.h"
+#include "backends/cpu/team.h"
+
+namespace nybble::cpu {
+namespace {
+
+// One of a token's experts.
+struct Choice {
+  int32_t expert;
+  float share;
+  int64_t row;  // Among the choices of a pass, once they are grouped by expert.
+};
+
+struct Moe {
+  Cores cores;
+  MoeOp op;
+  Projection up;
+  Projection down;
+  int64_t tokens;
+  int64_t experts;
+  Scratch<Choice> choices;
+  Scratch<int64_t> expert_rows;
+  Scratch<int32_t> row_tokens;
+  Scratch<Tile> tiles;
+  Scratch<std::byte> staged;
+  Scratch<float> inner;
+  Scratch<float> expert_outputs;
+};
+
+void route(const MoeOp& op, std::span<const float> logits, std::span<Choice> chosen) {
+  const auto ordered = [](float logit) { return std::isnan(logit) ? -INFINITY : logit; };
+  // An insertion sort that keeps only the head of the list.
+  for (int32_t expert = 0; expert < std::ssize(logits); ++expert) {
+    const float logit = ordered(logits[expert]);
+    int32_t place = std::min(expert, op.top_k);
+    for (; place > 0 && logit > chosen[place - 1].share; --place) {
+      if (place < op.top_k) chosen[place] = chosen[place - 1];
+    }
+    if (place < op.top_k) chosen[place] = {expert, logit};
+  }
+
+  const float largest = chosen.front().share;
+  float total = 0;
+  for (Choice& choice : chosen) total += choice.share = std::exp(choice.share - largest);
+  if (op.routing == Routing::softmax_of_all) {
+    total = 0;
+    for (const float logit : logits) total += std::exp(ordered(logit) - largest);
+  }
+  for (Choice& choice : chosen) choice.share /= total;
+}
+
+// A counting sort, which gives each choice its row and each row its token.
+std::span<const Tile> group_by_expert(const Moe& moe, const LaunchArgs& args,
+                                      std::span<Choice> choices) {
+  int64_t* expert_rows = moe.expert_rows.in(args);
+  std::fill_n(expert_rows, moe.experts, 0);
+  for (const Choice& choice : choices) ++expert_rows[choice.expert];
+
+  Tile* end = moe.tiles.in(args);
+  for (int64_t expert = 0, first_row = 0; expert < moe.experts; ++expert) {
+    const int64_t rows = std::exchange(expert_rows[expert], first_row);
+    end = append_tiles(end, expert, first_row, rows);
+    first_row += rows;
+  }
+  for (int64_t i = 0; i < std::ssize(choices); ++i) {
+    choices[i].row = expert_rows[choices[i].expert]++;
+    moe.row_tokens.in(args)[choices[i].row] = static_cast<int32_t>(i / moe.op.top_k);
+  }
+  return {moe.tiles.in(args), end};
+}
+
+void run_pass(const Moe& moe, const LaunchArgs& args, int64_t first_token, int64_t tokens) {
+  const int64_t top_k = moe.op.top_k;
+  const int64_t hidden = moe.down.outputs;
+  const std::span choices(moe.choices.in(args), tokens * top_k);
+  for_each_row(moe.cores.threads, tokens, moe.experts * top_k, [&](int64_t token) {
+    const float* logits = input(args, MoeOp::kRouterLogits) + (first_token + token) * moe.experts;
+    route(moe.op, {logits, logits + moe.experts}, choices.subspan(token * top_k, top_k));
+  });
+
+  const std::span<const Tile> tiles = group_by_expert(moe, args, choices);
+  project(moe.cores, moe.up, tiles,
+          {.x = input(args, MoeOp::kX) + first_token * hidden,
+           .x_rows = moe.row_tokens.in(args),
+           .matrices = weight<std::byte>(args, MoeOp::kUp),
+           .bias = weight(args, MoeOp::kUpBias),
+           .gate_bias = weight(args, MoeOp::kGateBias),
+           .staged = moe.staged.in(args),
+           .y = moe.inner.in(args)});
+  project(moe.cores, moe.down, tiles,
+          {.x = moe.inner.in(args),
+           .matrices = weight<std::byte>(args, MoeOp::kDown),
+           .bias = weight(args, MoeOp::kDownBias),
+           .staged = moe.staged.in(args),
+           .y = moe.expert_outputs.in(args)});
+
+  for_each_row(moe.cores.threads, tokens, hidden * top_k, [&](int64_t token) {
+    float* y = output(args) + (first_token + token) * hidden;
+    std::fill_n(y, hidden, 0.0F);
+    for (const Choice choice : choices.subspan(token * top_k, top_k)) {
+      const float* term = moe.expert_outputs.in(args) + choice.row * hidden;
+#pragma omp simd
+      for (int64_t i = 0; i < hidden; ++i) y[i] += choice.share * term[i];
+    }
+  });
+}
+
+}  // namespace
+
+Plan plan_moe(const Problem& problem, const InstructionSet& set) {
+  Plan plan;
+  const auto op = problem.node.as<MoeOp>();
+  Moe moe{.cores = cores_of(problem, set),
+          .op = op,
+          .up = plan_projection(problem, MoeOp::kUp, MoeOp::kGate, op.activation, plan),
+          .down = plan_projection(problem, MoeOp::kDown, kAbsent, Activation::none, plan),
+          .tokens = problem.outputs[0].rows(),
+          .experts = problem.weights[MoeOp::kUp]->matrices};
+
+  const int64_t rows = std::min(moe.tokens, kPassTokens) * op.top_k;
+  const int64_t busy_experts = std::min(rows, moe.experts);
+  moe.choices = reserve<Choice>(plan, rows);
+  moe.expert_rows = reserve<int64_t>(plan, moe.experts);
+  moe.row_tokens = reserve<int32_t>(plan, rows);
+  moe.tiles = reserve<Tile>(plan, busy_experts + rows / kTileRows);
+  moe.staged = reserve<std::byte>(
+      plan, rows * std::max(moe.up.staged_row_bytes(), moe.down.staged_row_bytes()));
+  moe.inner = reserve<float>(plan, rows * moe.up.outputs);
+  moe.expert_outputs = reserve<float>(plan, rows * moe.down.outputs);
+  plan.set_parameters(moe);
+
+  plan.microseconds = estimate_microseconds(
+      problem, set, op.top_k * (flops_per_row(moe.up) + flops_per_row(moe.down)) / moe.down.outputs,
+      busy_experts * (packed_bytes(moe.up) + packed_bytes(moe.down)));
+  return plan;
+}
+
+void launch_moe(const Plan& plan, const LaunchArgs& args) {
+  const auto moe = plan.parameters<Moe>();
+  for (int64_t first = 0; first < moe.tokens; first += kPassTokens) {
+    run_pass(moe, args, first, std::min(kPassTokens, moe.tokens - first));
+  }
+}
+
+}  // namespace nybble::cpu

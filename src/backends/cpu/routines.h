@@ -1,0 +1,124 @@
+#pragma once
+
+// The single-threaded inner loops, which are compiled once per instruction set. The kernels divide
+// the work among threads and call these.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cpu/layout.h"
+#include "nybble/options.h"
+
+namespace nybble::cpu {
+
+// The rows that meet a panel together. Their sums stay in the first-level cache.
+constexpr int64_t kTileRows = 64;
+
+// A block of one row's activations, quantized for integer dot products.
+struct Int8Block {
+  std::array<int8_t, kBlockColumns> codes;
+  // The weights are unsigned, which adds a multiple of the codes' sum to the dot product of each
+  // weight group in the block. These take it away again.
+  std::array<int32_t, 2> corrections;
+  float scale;
+  float code_sum;  // For the weights' zero points.
+};
+
+// One matrix product and its epilogue.
+struct Projection {
+  PanelShape panel;
+  int64_t outputs = 0;
+  bool gated = false;
+  Activation activation = Activation::none;
+  bool int8_inputs = false;
+
+  int64_t panel_outputs() const { return gated ? kGateRows : kPanelRows; }
+  int64_t panels() const { return (outputs + panel_outputs() - 1) / panel_outputs(); }
+  int64_t staged_row_bytes() const {
+    return panel.blocks * int64_t(int8_inputs ? sizeof(Int8Block) : kBlockColumns * sizeof(float));
+  }
+};
+
+// Copies some blocks of an input row into a tile, padded and in the main loop's order.
+struct StageTask {
+  const float* x;
+  int64_t first_block;
+  int64_t end_block;
+  std::byte* tile;
+  int64_t tile_rows;
+  int64_t row;
+};
+
+// A tile times a panel. The biases and `y` start at the panel's first output.
+struct PanelTask {
+  const std::byte* tile;
+  int64_t tile_rows;
+  const std::byte* panel;
+  int64_t outputs;
+  const float* bias;
+  const float* gate_bias;
+  float* y;
+};
+
+// The queries that go through the cache together.
+constexpr int64_t kTileQueries = 32;
+
+// One head's part of a page holds bf16 values [token][head_size], then keys [head_size][token]: in
+// both products, a lane is an output. A query's partial result holds the weighted sum of values,
+// padded to whole vectors, then its largest score and the sum of its weights.
+struct HeadShape {
+  int64_t size = 0;
+  int64_t group = 0;  // Query heads per key head.
+  int64_t page_stride = 0;
+  int64_t window = 0;
+  float scale = 1;
+
+  int64_t largest_index() const { return (size + 31) / 32 * 32; }
+  int64_t total_index() const { return largest_index() + 1; }
+  int64_t partial_stride() const { return largest_index() + 16; }
+
+  int64_t first_visible(int64_t position) const {
+    return window == 0 || position < window ? 0 : position - window + 1;
+  }
+};
+
+// Consecutive queries of one key head, numbered position * group + head, against some positions.
+struct AttendTask {
+  const float* queries;
+  int64_t first_query;
+  int64_t query_count;
+  const uint16_t* cache;  // The head's part of page 0.
+  const int32_t* pages;
+  int64_t first_key;
+  int64_t end_key;
+  float* partials;
+};
+
+// What a threshold on logits keeps.
+struct Tally {
+  int64_t count = 0;
+  double weight = 0;
+  float smallest_kept = 0;
+  float largest_dropped = 0;
+};
+
+struct Routines {
+  void (*stage)(const Projection& projection, const StageTask& task);
+  void (*multiply)(const Projection& projection, const PanelTask& task);
+  void (*attend)(const HeadShape& head, const AttendTask& task);
+
+  // `gain` and `up` may be null, and `y` may be `x`.
+  void (*rms_norm)(const float* x, const float* gain, float epsilon, int64_t count, float* y);
+  void (*activate)(Activation activation, const float* x, const float* up, int64_t count, float* y);
+
+  float (*largest)(const float* x, int64_t count);  // NaN if any is.
+  // y = exp((x - shift) / divisor)
+  void (*exponentiate)(const float* x, float shift, float divisor, int64_t count, float* y);
+  Tally (*tally)(const float* logits, const float* weights, float threshold, int64_t count);
+
+  // Reads memory as fast as it can. `bytes` is a multiple of 4096.
+  uint32_t (*checksum)(const std::byte* memory, int64_t bytes);
+};
+
+}  // namespace nybble::cpu

@@ -1,0 +1,100 @@
+#pragma once
+
+// One decoder per element type, reading a vector of a panel's rows from `row` on. Each gives
+// floats, and those with integer dot products also give unsigned bytes, which exceed the code by
+// code_bias(). Powers of two that are cheaper to leave out are applied once, by the epilogue.
+
+#include "backends/cpu/layout.h"
+#include "backends/cpu/simd/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::NYBBLE_SET {
+
+constexpr float kE4M3Factor = 256;
+
+// With a spare exponent bit, an e4m3 is an f16 that is kE4M3Factor too small, subnormals included.
+HWY_INLINE Floats load_e4m3(const std::byte* from) {
+  const auto widened = hn::PromoteTo(kNarrow<int16_t>, load_narrow<int8_t>(from));
+  const auto bits = hn::AndNot(hn::Set(kNarrow<int16_t>, 0x4000), hn::ShiftLeft<7>(widened));
+  return hn::PromoteTo(kF32, hn::BitCast(kNarrow<hwy::float16_t>, bits));
+}
+
+HWY_INLINE Floats load_bf16(const void* from) {
+  return hn::PromoteTo(kF32, hn::BitCast(kNarrow<hwy::bfloat16_t>, load_narrow<uint16_t>(from)));
+}
+
+// The smallest e8m0 scale, 2^-127, is subnormal and counts as zero.
+HWY_INLINE Floats load_scales(ScaleType type, const std::byte* header, int64_t row) {
+  if (type == ScaleType::none) return splat(1);
+  if (type == ScaleType::e4m3) return load_e4m3(header + row);
+  if (type == ScaleType::f32) return load_narrow<float>(header + row * sizeof(float));
+  const auto exponents = hn::PromoteTo(kU32, load_narrow<uint8_t>(header + row));
+  return hn::BitCast(kF32, hn::ShiftLeft<23>(exponents));
+}
+
+HWY_INLINE Floats load_zero_points(const PanelShape& shape, const std::byte* header, int64_t row) {
+  if (!shape.encoding.zero_points) return splat(0);
+  const auto zero_points = load_narrow<int8_t>(header + shape.zero_points_offset + row);
+  return hn::ConvertTo(kF32, hn::PromoteTo(kI32, zero_points));
+}
+
+// What the decoders leave out.
+inline float decoder_factor(const Encoding& encoding) {
+  return (encoding.element == Element::e4m3 ? kE4M3Factor : 1) *
+         (encoding.element == Element::e2m1 ? 0.5F : 1) *
+         (encoding.scale == ScaleType::e4m3 ? kE4M3Factor : 1);
+}
+
+constexpr int32_t code_bias(Element element) {
+  return element == Element::e2m1 ? 12 : 1 << (bits_per_code(element) - 1);
+}
+
+template <Element kElement>
+HWY_INLINE const std::byte* unit_at(const std::byte* codes, int64_t unit, int64_t row) {
+  return codes + (unit * kPanelRows + row) * unit_bytes(kElement);
+}
+
+// Columns 4 * quad to 4 * quad + 3, in the bytes of each row's lane.
+template <Element kElement>
+HWY_INLINE Bytes load_quad(const std::byte* codes, int64_t quad, int64_t row) {
+  if constexpr (kElement == Element::int8) {
+    return hn::BitCast(kU8, load_narrow<uint32_t>(unit_at<kElement>(codes, quad, row)));
+  } else {
+    const auto word = load_narrow<uint32_t>(unit_at<kElement>(codes, quad / 2, row));
+    const Bytes nibbles =
+        hn::BitCast(kU8, quad % 2 == 0 ? word : hn::ShiftRight<4>(word)) & hn::Set(kU8, 0xF);
+    if constexpr (kElement == Element::int4) return nibbles;
+    const Bytes biased = hn::Dup128VecFromValues(kU8, 12, 13, 14, 15, 16, 18, 20, 24,  //
+                                                 12, 11, 10, 9, 8, 6, 4, 0);
+    return hn::TableLookupBytes(biased, nibbles);
+  }
+}
+
+template <Element kElement>
+HWY_INLINE Floats load_column(const std::byte* codes, int64_t column, int64_t row,
+                              Floats zero_points) {
+  if constexpr (kElement == Element::f32) {
+    return load_narrow<float>(unit_at<kElement>(codes, column, row));
+  } else if constexpr (kElement == Element::f16) {
+    const auto bits = load_narrow<uint16_t>(unit_at<kElement>(codes, column, row));
+    return hn::PromoteTo(kF32, hn::BitCast(kNarrow<hwy::float16_t>, bits));
+  } else if constexpr (kElement == Element::bf16) {
+    return load_bf16(unit_at<kElement>(codes, column, row));
+  } else if constexpr (kElement == Element::e4m3) {
+    return load_e4m3(unit_at<kElement>(codes, column, row));
+  } else if constexpr (kElement == Element::e2m1 && kLanes == 16) {
+    static constexpr float kDoubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    const auto word = load_narrow<int32_t>(unit_at<kElement>(codes, column / 8, row));
+    const Ints code = hn::ShiftRightSame(word, column % 4 * 8 + column / 4 % 2 * 4);
+    // The instruction reads only the low four bits of an index.
+    return hn::TableLookupLanes(hn::LoadU(kF32, kDoubled),
+                                decltype(hn::IndicesFromVec(kF32, code)){code.raw});
+  } else {
+    const Ints quad = hn::BitCast(kI32, load_quad<kElement>(codes, column / 4, row));
+    const Ints code = hn::ShiftRightSame(quad, column % 4 * 8) & hn::Set(kI32, 0xFF);
+    return hn::ConvertTo(kF32, code) - (zero_points + splat(code_bias(kElement)));
+  }
+}
+
+}  // namespace nybble::cpu::NYBBLE_SET
+HWY_AFTER_NAMESPACE();

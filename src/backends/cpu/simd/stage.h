@@ -1,0 +1,62 @@
+#pragma once
+
+// Brings input rows into the order in which the main loop reads them: floats as
+// [step][row][kStepColumns], or Int8Blocks as [block][row].
+
+#include "backends/cpu/simd/decoders.h"
+#include "backends/cpu/simd/products.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::NYBBLE_SET {
+
+HWY_INLINE void quantize_block(const float* x, const PanelShape& shape, Int8Block& block) {
+  constexpr int64_t kVectors = kBlockColumns / kLanes;
+  // Magnitudes compare as integers, where NaN is the largest and so reaches the scale.
+  Ints largest = hn::Zero(kI32);
+  NYBBLE_UNROLL
+  for (int64_t v = 0; v < kVectors; ++v) {
+    largest = hn::Max(largest, hn::BitCast(kI32, hn::Abs(hn::LoadU(kF32, x + v * kLanes))));
+  }
+  const float amax = hn::GetLane(hn::BitCast(kF32, hn::MaxOfLanes(kI32, largest)));
+  const Floats inverse = splat(amax > 0x1p-120F ? 127 / amax : 0);
+
+  Ints halves[2] = {hn::Zero(kI32), hn::Zero(kI32)};
+  NYBBLE_UNROLL
+  for (int64_t v = 0; v < kVectors; ++v) {
+    const Ints codes = hn::NearestInt(hn::LoadU(kF32, x + v * kLanes) * inverse);
+    hn::StoreU(hn::DemoteTo(kNarrow<int8_t>, codes), kNarrow<int8_t>, &block.codes[v * kLanes]);
+    halves[2 * v / kVectors] += codes;
+  }
+  const int64_t first = hn::ReduceSum(kI32, halves[0]);
+  const int64_t second = hn::ReduceSum(kI32, halves[1]);
+  const int32_t bias = code_bias(shape.encoding.element);
+  block.corrections[0] = -bias * (shape.span_groups == 2 ? first : first + second);
+  block.corrections[1] = -bias * second;
+  block.scale = amax / 127;
+  block.code_sum = static_cast<float>(first + second);
+}
+
+inline void stage(const Projection& projection, const StageTask& task) {
+  for (int64_t block = task.first_block; block < task.end_block; ++block) {
+    const float* x = task.x + block * kBlockColumns;
+    float padded[kBlockColumns];
+    if (const int64_t left = projection.panel.columns - block * kBlockColumns;
+        left < kBlockColumns) {
+      std::fill(std::copy_n(x, left, padded), std::end(padded), 0);
+      x = padded;
+    }
+    if (projection.int8_inputs) {
+      auto* blocks = reinterpret_cast<Int8Block*>(task.tile);
+      quantize_block(x, projection.panel, blocks[block * task.tile_rows + task.row]);
+      continue;
+    }
+    float* staged = reinterpret_cast<float*>(task.tile) + block * kBlockColumns * task.tile_rows;
+    for (int64_t column = 0; column < kBlockColumns; column += kStepColumns) {
+      std::memcpy(staged + column * task.tile_rows + task.row * kStepColumns, x + column,
+                  kStepColumns * sizeof(float));
+    }
+  }
+}
+
+}  // namespace nybble::cpu::NYBBLE_SET
+HWY_AFTER_NAMESPACE();
