@@ -31,6 +31,6 @@ struct RowKernel {
   }
 };
 
-constexpr const InstructionSet& kBaseline = kInstructionSets.back();
+inline constexpr const InstructionSet& kBaseline = kInstructionSets.back();
 
 }  // namespace nybble::cpu
