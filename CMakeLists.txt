@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(nybble VERSION 0.0.1 LANGUAGES CXX)
 
-option(NYBBLE_TESTS "Build the C++ tests" OFF)
+option(NYBBLE_TESTS "Build the C++ tests and the Python package" OFF)
+option(NYBBLE_PYTHON "Build the Python package" OFF)
 option(NYBBLE_CUDA "Build the CUDA plug-in, if nvcc is found" ON)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -15,6 +16,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/out)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/out)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+if(NYBBLE_PYTHON OR NYBBLE_TESTS)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+               OPTIONAL_COMPONENTS Development.SABIModule)
+endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
@@ -32,6 +41,11 @@ nybble_layer(engine runtime models)
 nybble_layer(api engine backends/cpu backends/cuda)
 nybble_layer(bench api)
 
+include(cmake/library.cmake)
+if(NYBBLE_PYTHON OR NYBBLE_TESTS)
+  add_subdirectory(python)
+endif()
 if(NYBBLE_TESTS)
+  enable_testing()
   add_subdirectory(tests/cpp)
 endif()

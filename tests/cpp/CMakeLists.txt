@@ -1,5 +1,4 @@
 find_package(GTest REQUIRED)
-enable_testing()
 
 # nybble_tests(FOLDER LAYER) builds the files in FOLDER as the program test_FOLDER.
 function(nybble_tests folder layer)

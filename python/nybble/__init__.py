@@ -1,0 +1,50 @@
+"""4-bit and 8-bit transformers, straight from their checkpoints, on a GPU or CPU."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from nybble._native import Error, has_gpu
+from nybble._native import version as __version__
+
+if TYPE_CHECKING:
+    from nybble.generation import CompletionOutput, RequestOutput
+    from nybble.layers import Linear, MoE
+    from nybble.llm import LLM
+    from nybble.quantized import QuantizedTensor, quantize
+    from nybble.sampling import SamplingParams
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Error",
+    "Linear",
+    "MoE",
+    "QuantizedTensor",
+    "RequestOutput",
+    "SamplingParams",
+    "__version__",
+    "has_gpu",
+    "quantize",
+]
+
+# Imported on first use, so that the command starts without NumPy or the tokenizer.
+_MODULES = {
+    "CompletionOutput": "generation",
+    "LLM": "llm",
+    "Linear": "layers",
+    "MoE": "layers",
+    "QuantizedTensor": "quantized",
+    "RequestOutput": "generation",
+    "SamplingParams": "sampling",
+    "quantize": "quantized",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'nybble' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"nybble.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,47 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+FORMATS = "nvfp4, mxfp4, mxfp8, fp8, fp8-channel, fp8-block, int8 or int4"
+LARGEST_COUNT = 2**31 - 1
+
+_PANEL = "Model"
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face Hub name.")]
+Revision = Annotated[
+    str | None, typer.Option(help="A branch, tag or commit on the Hub.", rich_help_panel=_PANEL)
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=_PANEL)]
+Quantize = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FORMAT",
+        help=f"Quantize 16-bit weights while loading: {FORMATS}.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Activations = Annotated[
+    str, typer.Option(help="auto, full, checkpoint, fp8 or int8.", rich_help_panel=_PANEL)
+]
+KvCacheDtype = Annotated[str, typer.Option(help="auto or bf16.", rich_help_panel=_PANEL)]
+TensorParallelSize = Annotated[
+    int, typer.Option(help="Devices to split the model over: only 1.", rich_help_panel=_PANEL)
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(help="CPU threads; by default all that may be used.", rich_help_panel=_PANEL),
+]
+RandomWeights = Annotated[
+    bool,
+    typer.Option(
+        "--random-weights",
+        help="Make up the weights: needs only the config.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Temperature = Annotated[
+    float | None, typer.Option(help="0 is greedy. By default the model's own setting.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]

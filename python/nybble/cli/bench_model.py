@@ -1,0 +1,106 @@
+"""`nybble bench model`: loading, prefill and decode through the engine."""
+
+from collections import defaultdict
+from typing import Annotated, Any
+
+import typer
+
+from nybble import _native
+from nybble.cli import arguments
+from nybble.cli.explain import LAYER_NUMBER
+from nybble.cli.output import counted, device_name, print_json, print_table, size
+
+
+def _count(help: str) -> Any:
+    return typer.Option(min=1, max=arguments.LARGEST_COUNT, help=help)
+
+
+def bench_model(
+    model: arguments.Model,
+    context: Annotated[int, _count("The random tokens in each prompt.")] = 1024,
+    batch: Annotated[int, _count("The requests that run at once.")] = 1,
+    steps: Annotated[int, _count("The decode steps to time.")] = 64,
+    temperature: arguments.Temperature = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also time each kernel of one decode step.")
+    ] = False,
+    as_json: arguments.Json = False,
+    revision: arguments.Revision = None,
+    device: arguments.Device = "auto",
+    quantize: arguments.Quantize = None,
+    activations: arguments.Activations = "auto",
+    kv_cache_dtype: arguments.KvCacheDtype = "auto",
+    tensor_parallel_size: arguments.TensorParallelSize = 1,
+    threads: arguments.Threads = None,
+    random_weights: arguments.RandomWeights = False,
+) -> None:
+    """Time a model's loading, prefill and decode."""
+    from nybble.hub import find_model
+    from nybble.options import ModelOptions
+    from nybble.progress import progress_bar
+
+    options = ModelOptions(
+        device, quantize, activations, kv_cache_dtype, tensor_parallel_size, threads, random_weights
+    ).to_native()
+    folder = find_model(model, revision=revision, configs_only=random_weights)
+    with progress_bar("Loading", in_bytes=True) as progress:
+        report = _native.bench_model(
+            str(folder), options, progress, context, batch, steps, temperature, profile
+        )
+    if as_json:
+        print_json(report)
+        return
+    _print_report(report)
+    if profile:
+        print()
+        _print_profile(report["profile"])
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    print(f"{report['architecture']} on {device_name(report['device'])}")
+    print(
+        f"{counted(report['batch'], 'request')} with {counted(report['context'], 'token')} of"
+        f" context, {report['activations']} activations\n"
+    )
+    rows = [
+        ["load", f"{report['load_seconds']:.2f} s", f"{size(report['weight_bytes'])} of weights"],
+        ["peak memory", size(report["peak_resident_bytes"]), "resident in the host while loading"],
+        ["prefill", f"{report['prefill_tokens_per_second']:,.1f} tok/s", ""],
+        [
+            "decode",
+            f"{report['decode_tokens_per_second']:,.1f} tok/s",
+            f"{report['step_microseconds']:,.0f} us a step"
+            f" (median {report['median_step_microseconds']:,.0f})",
+        ],
+        [
+            "decode floor",
+            f"{report['floor_microseconds']:,.0f} us",
+            f"{size(report['step_bytes'])} at {size(report['read_bytes_per_second'])}/s",
+        ],
+        ["share of floor", f"{report['share_of_floor']:.0%}", ""],
+    ]
+    if report["experts_touched"]:
+        uniform = f"a layer; uniform routing gives {report['experts_touched_if_uniform']:.1f}"
+        rows.append(["experts touched", f"{report['experts_touched']:.1f}", uniform])
+    print_table(["", "", ""], rows)
+
+
+def _print_profile(ops: list[dict[str, Any]]) -> None:
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for op in ops:
+        times[LAYER_NUMBER.sub("*", op["name"]), op["kernel"]].append(op["microseconds"])
+    total = sum(op["microseconds"] for op in ops)
+    print_table(
+        ["op", "kernel", ">calls", ">us each", ">us", ">share"],
+        (
+            [
+                *key,
+                str(len(us)),
+                f"{sum(us) / len(us):,.1f}",
+                f"{sum(us):,.1f}",
+                f"{sum(us) / total:.0%}",
+            ]
+            for key, us in sorted(times.items(), key=lambda item: -sum(item[1]))
+        ),
+    )
+    print("Each op was timed alone, so the sum can exceed a replayed step.")

@@ -1,0 +1,235 @@
+"""A language model, with the interface of vLLM's LLM class."""
+
+import os
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from numbers import Number
+from typing import Any, TypeAlias
+
+from nybble import _native, checks
+from nybble._native import Error
+from nybble.chat import ChatTemplate, Message
+from nybble.generation import Answer, CompletionOutput, RequestOutput
+from nybble.hub import find_model
+from nybble.options import ModelOptions
+from nybble.progress import progress_bar
+from nybble.sampling import SamplingParams
+from nybble.tokenizer import Tokenizer
+
+# Text, token ids, or vLLM's {"prompt": text} and {"prompt_token_ids": ids}.
+Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+
+
+class LLM:
+    """A model from a folder or the Hugging Face Hub, loaded onto one device.
+
+    Calls from several threads are batched together.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "auto",
+        quantize: str | None = None,
+        activations: str = "auto",
+        *,
+        kv_cache_dtype: str = "auto",
+        tensor_parallel_size: int = 1,
+        threads: int | None = None,
+        random_weights: bool = False,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        revision: str | None = None,
+    ) -> None:
+        options = ModelOptions(
+            device=device,
+            quantize=quantize,
+            activations=activations,
+            kv_cache_dtype=kv_cache_dtype,
+            tensor_parallel_size=tensor_parallel_size,
+            threads=threads,
+            random_weights=random_weights,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+        ).to_native()
+        self.folder = find_model(model, revision=revision, configs_only=random_weights)
+        with progress_bar("Loading", in_bytes=True) as progress:
+            self._engine = _native.LLM(str(self.folder), options, progress)
+        self.info = self._engine.info()
+        self._lock = threading.RLock()  # Guards the engine and the answers that it is writing.
+        self._open: dict[int, Answer] = {}
+
+    @cached_property
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").exists()
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.tokenizer
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continues one prompt or a list of them, as one batch."""
+        encoded = [self._encode(prompt) for prompt in _as_list(prompts)]
+        if not isinstance(sampling_params, Sequence):
+            sampling_params = [sampling_params or SamplingParams()] * len(encoded)
+        if len(sampling_params) != len(encoded):
+            raise Error(
+                f"sampling_params: expected one for each of the {len(encoded)} prompts,"
+                f" found {len(sampling_params)}"
+            )
+        results: list[RequestOutput] = []
+        with (
+            self._requests([ids for _, ids in encoded], sampling_params) as requests,
+            progress_bar("Generating", show=use_tqdm and len(encoded) > 1) as progress,
+        ):
+            for (text, ids), answers in zip(encoded, requests, strict=True):
+                progress(len(results), len(encoded))
+                outputs = [self._wait(answer, whole=True) for answer in answers.values()]
+                results.append(RequestOutput(str(min(answers)), text, ids, outputs))
+        return results
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or a list of them."""
+        template = ChatTemplate(self.tokenizer, chat_template, for_tools=bool(tools))
+        variables = {"add_generation_prompt": add_generation_prompt, "tools": tools}
+        variables.update(chat_template_kwargs or {})
+        several = isinstance(messages, list | tuple) and any(
+            isinstance(item, list | tuple) for item in messages
+        )
+        conversations: Any = messages if several else [messages]
+        prompts = [template.prompt(conversation, **variables) for conversation in conversations]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Generator[CompletionOutput, None, None]:
+        """Yields the new text and token ids as they come. Closing the generator ends the work."""
+        params = sampling_params or SamplingParams()
+        if params.n != 1:
+            raise Error(f"n: a stream holds one answer, found n={params.n}")
+        with self._requests([self._encode(prompt)[1]], [params]) as requests:
+            (answer,) = requests[0].values()
+            while not (news := self._wait(answer, whole=False)).finished():
+                yield news
+        yield news
+
+    def logits(self, token_ids: Any, *, chunk_tokens: int = 0) -> Any:
+        """float32 [tokens, vocabulary], as the kind of array that `token_ids` is, else NumPy.
+
+        With `chunk_tokens=1` the ids are read one at a time, as decoding reads them.
+        """
+        from nybble.arrays import ArrayKind, import_array
+
+        ids = checks.integers("token_ids", token_ids)
+        is_foreign = hasattr(token_ids, "__dlpack__") and type(token_ids).__module__ != "numpy"
+        kind = import_array("token_ids", token_ids)[1] if is_foreign else ArrayKind()
+        return kind.export(self._engine.logits(ids, checks.integer("chunk_tokens", chunk_tokens)))
+
+    def explain(self, tokens: int = 1) -> dict[str, Any]:
+        """What `nybble explain --json` prints, for a step of `tokens` tokens."""
+        return self._engine.explain(checks.integer("tokens", tokens, least=1))
+
+    def _encode(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+        if isinstance(prompt, Mapping):
+            if unknown := prompt.keys() - {"prompt", "prompt_token_ids"}:
+                raise Error(f"prompt: '{min(unknown)}' is not implemented")
+            text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        else:
+            text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+        if ids is None:
+            return text, self.tokenizer.encode(checks.text("prompt", text))
+        return text, checks.integers("prompt_token_ids", ids)
+
+    @contextmanager
+    def _requests(
+        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+    ) -> Iterator[list[dict[int, Answer]]]:
+        """Submits each prompt `n` times. Whatever is unfinished on leaving is cancelled."""
+        requests: list[dict[int, Answer]] = [{} for _ in prompts]
+        try:
+            with self._lock:
+                for answers, ids, its_params in zip(requests, prompts, params, strict=True):
+                    for index in range(its_params.n):
+                        request = self._submit(ids, its_params, index)
+                        answers[request] = self._open[request]
+            yield requests
+        finally:
+            with self._lock:
+                for answers in requests:
+                    for request in answers:
+                        self._close(request)
+
+    def _submit(self, ids: list[int], params: SamplingParams, index: int) -> int:
+        if params.stop and not params.detokenize:
+            raise Error("stop: stop strings need detokenize=True")
+        tokenizer = self.tokenizer if self.has_tokenizer or params.stop else None
+        stop_ids = list(params.stop_token_ids)
+        # Fine-tuned models often name their end of turn only in the tokenizer's config.
+        eos = tokenizer.special_id("eos_token") if tokenizer and not params.ignore_eos else None
+        if eos is not None and eos < self.info["vocabulary"]:
+            stop_ids.append(eos)
+        request = self._engine.submit(
+            ids,
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            seed=None if params.seed is None else (params.seed + index) % 2**64,
+            max_tokens=params.max_tokens,
+            stop_token_ids=stop_ids,
+            ignore_eos=params.ignore_eos,
+        )
+        self._open[request] = Answer(index, params, tokenizer if params.detokenize else None)
+        return request
+
+    def _close(self, request: int) -> None:
+        if self._open.pop(request, None) is not None:
+            self._engine.cancel(request)
+
+    def _wait(self, answer: Answer, *, whole: bool) -> CompletionOutput:
+        """Steps the engine until `answer` has finished, or just has news."""
+        while True:
+            with self._lock:
+                if answer.finish_reason == "error":
+                    raise Error("the model's logits are not finite: its weights may be damaged")
+                if answer.finish_reason or (not whole and answer.has_news()):
+                    return answer.take()
+                for request, token, finish_reason in self._engine.step():
+                    if (growing := self._open.get(request)) is not None:
+                        growing.add(token, finish_reason)
+                        if growing.finish_reason:
+                            self._close(request)
+
+
+def _as_list(prompts: Any) -> list[Prompt]:
+    if hasattr(prompts, "tolist"):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    if not isinstance(prompts, Iterable):
+        raise Error(f"prompts: expected text or token ids, found {type(prompts).__name__}")
+    items: list[Any] = list(prompts)
+    return [items] if items and isinstance(items[0], Number) else items

@@ -1,0 +1,36 @@
+"""How to load a model: the options that the commands and `LLM` share."""
+
+from dataclasses import dataclass
+
+from nybble import _native, checks
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    device: str = "auto"
+    quantize: str | None = None
+    activations: str = "auto"
+    kv_cache_dtype: str = "auto"
+    tensor_parallel_size: int = 1
+    threads: int | None = None
+    random_weights: bool = False
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+
+    def to_native(self) -> _native.ModelOptions:
+        def count(name: str) -> int:
+            return checks.integer(name, getattr(self, name) or 0)
+
+        return _native.ModelOptions(
+            device=checks.text("device", str(self.device)),
+            threads=count("threads"),
+            quantize=None if self.quantize is None else checks.text("quantize", self.quantize),
+            activations=checks.text("activations", self.activations),
+            kv_cache_dtype=checks.text("kv_cache_dtype", self.kv_cache_dtype),
+            tensor_parallel_size=count("tensor_parallel_size"),
+            random_weights=bool(self.random_weights),
+            max_context=count("max_model_len"),
+            max_sequences=count("max_num_seqs"),
+            max_step_tokens=count("max_num_batched_tokens"),
+        )
