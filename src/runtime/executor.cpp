@@ -134,7 +134,7 @@ std::vector<KernelRun> Executor::profile(const Sizes& sizes, const Addresses& ad
   state_->bound_instance(sizes, addresses).enqueue(stream, [&](const Instance::Step& step) {
     if (observe) observe(step.node, step.args);
     events[marked++]->mark(stream);
-    step.launch(step.choice->plan, step.args);
+    state_->backend->run(step.launch, step.choice->plan, step.args);
     events[marked++]->mark(stream);
   });
   state_->backend->synchronize(stream);

@@ -112,7 +112,8 @@ void Instance::bind(const Addresses& addresses, Memory spare) {
 }
 
 void Instance::enqueue(Stream stream) {
-  enqueue(stream, [](const Step& step) { step.launch(step.choice->plan, step.args); });
+  enqueue(stream,
+          [this](const Step& step) { backend_->run(step.launch, step.choice->plan, step.args); });
 }
 
 void Instance::enqueue(Stream stream, const std::function<void(const Step&)>& launch) {

@@ -1,0 +1,63 @@
+#include "conformance/compare.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/error.h"
+
+namespace nybble::test {
+namespace {
+
+constexpr double kElementSlack = 20;
+constexpr int64_t kShortestRow = 16;  // Shorter rows say too little of their own size.
+
+std::string compare_integers(std::span<const int32_t> actual, std::span<const int32_t> expected) {
+  const auto [found, wanted] = std::ranges::mismatch(actual, expected);
+  if (found == actual.end()) return {};
+  return text("element {} is {}, expected {}", found - actual.begin(), *found, *wanted);
+}
+
+double sum_of_squares(std::span<const float> values) {
+  double sum = 0;
+  for (const double value : values) sum += std::isnan(value) ? 0 : value * value;
+  return sum;
+}
+
+std::string compare_floats(const Case& test, std::span<const float> actual,
+                           std::span<const float> expected, int64_t width) {
+  double error = 0;
+  std::string outlier;
+  for (int64_t first = 0; first < std::ssize(expected); first += width) {
+    const double row_size =
+        std::sqrt(sum_of_squares(expected.subspan(first, width)) / static_cast<double>(width));
+    for (int64_t i = first; i < first + width; ++i) {
+      if (test.ignore_nan && std::isnan(expected[i])) continue;
+      const double difference = std::abs(double{actual[i]} - expected[i]);
+      error += difference * difference;
+      const bool close =
+          difference <= kElementSlack * test.tolerance * (row_size + std::abs(expected[i]));
+      if (!close && outlier.empty()) {
+        outlier = text("; row {}, column {} is {}, expected {}", i / width, i % width, actual[i],
+                       expected[i]);
+      }
+    }
+  }
+  if (error != 0) error = std::sqrt(error / sum_of_squares(expected));
+  if (error <= test.tolerance && outlier.empty()) return {};
+  return text("relative error {:.3g}, at most {} allowed{}", error, test.tolerance, outlier);
+}
+
+}  // namespace
+
+std::string compare(const Case& test, const Tensor& actual, const Tensor& expected) {
+  if (!is_float(actual.dtype)) return compare_integers(ints(actual), ints(expected));
+  const Tensor wanted = test.tolerance == kExact ? expected.to(actual.dtype) : expected;
+  if (test.tolerance == kExact && std::memcmp(actual.data, wanted.data, actual.bytes()) == 0) {
+    return {};
+  }
+  const int64_t width = actual.shape.back() < kShortestRow ? actual.count() : actual.shape.back();
+  return compare_floats(test, floats(actual.to(DType::f32)), floats(wanted.to(DType::f32)), width);
+}
+
+}  // namespace nybble::test

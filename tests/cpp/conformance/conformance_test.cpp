@@ -1,0 +1,153 @@
+// Every kernel of every back end against its op's reference. To run a part:
+//
+//   test_conformance --gtest_filter='*cuda_linear'
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "backends/cpu/cpu.h"
+#include "backends/cuda/cuda.h"
+#include "conformance/harness.h"
+#include "graph/op.h"
+#include "nybble/error.h"
+#include "runtime/packing.h"
+#include "support/interpreter.h"
+
+namespace nybble::test {
+namespace {
+
+std::span<const KernelEntry> kernels_of(DeviceKind kind) {
+  return kind == DeviceKind::cpu ? cpu::kernels() : cuda::kernels();
+}
+
+std::vector<std::string> ops_with_kernels() {
+  std::vector<std::string> ops;
+  for (const OpDefinition& op : op_definitions()) {
+    if (!op.view) ops.emplace_back(op.name);
+  }
+  return ops;
+}
+
+class Kernels : public testing::TestWithParam<std::tuple<DeviceKind, std::string>> {
+ protected:
+  static DeviceKind kind() { return std::get<DeviceKind>(GetParam()); }
+  static const std::string& op() { return std::get<std::string>(GetParam()); }
+
+  static Cases cases(const Device& device) {
+    Cases found = all_cases(device.compute_dtype());
+    std::erase_if(found, [](const Case& test) { return test.node().op != op(); });
+    return found;
+  }
+
+  // The CPU is described with every instruction set, so that no kernel drops out of the plans.
+  static Device planned_device() {
+    if (kind() == DeviceKind::cuda) return cuda::describe_target("h100");
+    Device device = cpu::open()->device();
+    device.instruction_sets = ~0U;
+    return device;
+  }
+
+  // Calls visit(case, problem, kernel, plan) for each kernel that accepts each step.
+  static void for_each_plan(auto visit) {
+    const Device device = planned_device();
+    for (const Case& test : cases(device)) {
+      for (const ActivationMode mode : modes_for(test, device)) {
+        for (const Step& step : test.steps) {
+          const Problem problem = problem_for(test, step, device, mode);
+          for (const KernelEntry& kernel : kernels_of(kind())) {
+            if (kernel.op != op()) continue;
+            const PlanOrRejection result = kernel.plan(problem);
+            if (const Plan* plan = std::get_if<Plan>(&result)) visit(test, problem, kernel, *plan);
+          }
+        }
+      }
+    }
+  }
+};
+
+TEST_P(Kernels, MatchTheReference) {
+  if (kind() == DeviceKind::cuda && !cuda::gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
+  const std::shared_ptr<Backend> backend = kind() == DeviceKind::cpu ? cpu::open() : cuda::open();
+  for (const Case& test : cases(backend->device())) {
+    for (const std::string& failure : run_case(test, *backend, kernels_of(kind()))) {
+      ADD_FAILURE() << failure;
+    }
+  }
+}
+
+// As in a model: the layouts are settled at the first size and must serve all the others.
+TEST_P(Kernels, CoverEveryCaseFromOneCopyOfTheWeights) {
+  const Device device = planned_device();
+  const Cases all = cases(device);
+  EXPECT_FALSE(all.empty());
+  for (const Case& test : all) {
+    for (const ActivationMode mode : modes_for(test, device)) {
+      try {
+        const CompiledGraph compiled(test.graph, device, kernels_of(kind()), {.activations = mode});
+        for (const Step& step : test.steps) compiled.schedule(step.sizes);
+      } catch (const Error& error) {
+        ADD_FAILURE() << test.name << ": " << error.what();
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, EachAcceptSomeCase) {
+  std::set<std::string> used;
+  for_each_plan([&](const Case&, const Problem& problem, const KernelEntry& kernel, const Plan&) {
+    if (problem.outputs[0].count() > 0) used.insert(kernel.name);
+  });
+  for (const KernelEntry& kernel : kernels_of(kind())) {
+    EXPECT_TRUE(kernel.op != op() || used.contains(kernel.name)) << kernel.name;
+  }
+}
+
+// Packing may round, as the kernels' decoding may. Padding must be zero.
+void expect_round_trip(const Layout& layout, const Encoding& encoding, int64_t columns) {
+  const auto source = std::make_shared<TestWeights>();
+  const int64_t rows = 2 * layout.panel_rows() - 1;
+  const Weight weight = source->add({"w", 1, rows, columns}, encoding);
+  const WeightReader reader(source);
+  const Packing packing(layout, weight, nullptr);
+  const Tensor packed = Tensor::empty(DType::u8, {packing.bytes()});
+  packing.pack(reader, 0, 0, packing.panels_per_matrix(), packed.as<std::byte>());
+
+  const Tensor values =
+      Tensor::empty(DType::f32, {packing.panels_per_matrix(), layout.panel_rows(), columns});
+  for (int64_t panel = 0; panel < packing.panels_per_matrix(); ++panel) {
+    layout.unpack(packed.as<std::byte>() + panel * packing.panel_bytes(), encoding, columns,
+                  values.as<float>() + panel * layout.panel_rows() * columns);
+  }
+  SCOPED_TRACE(testing::Message() << layout.name() << ", " << to_string(encoding) << ", "
+                                  << columns);
+  EXPECT_LE(relative_error(values, dequantize(reader, weight)), rounding_tolerance(DType::bf16));
+  const std::span<float> padding = floats(values).subspan(rows * columns);
+  EXPECT_EQ(std::ranges::count(padding, 0.0F), std::ssize(padding));
+}
+
+TEST_P(Kernels, UseLayoutsThatRoundTrip) {
+  std::set<std::tuple<const Layout*, std::string, int64_t>> seen;
+  for_each_plan([&](const Case&, const Problem& problem, const KernelEntry&, const Plan& plan) {
+    for (const WeightUse& use : weight_uses(problem, plan)) {
+      const Weight& weight = *problem.weights[use.slot];
+      if (seen.emplace(use.layout, to_string(weight.encoding), weight.columns).second) {
+        expect_round_trip(*use.layout, weight.encoding, weight.columns);
+      }
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Conformance, Kernels,
+                         testing::Combine(testing::Values(DeviceKind::cpu, DeviceKind::cuda),
+                                          testing::ValuesIn(ops_with_kernels())),
+                         [](const auto& info) {
+                           return std::string(to_string(std::get<0>(info.param))) + "_" +
+                                  std::get<1>(info.param);
+                         });
+
+}  // namespace
+}  // namespace nybble::test
