@@ -7,6 +7,7 @@
 #include <exception>
 #include <limits>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "core/error.h"
@@ -28,9 +29,16 @@ void relax() {
 #endif
 }
 
-uint32_t wait_for_change(const std::atomic<uint32_t>& word, uint32_t old) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  while (word.load() == old && std::chrono::steady_clock::now() < deadline) relax();
+// A thread that `may_yield` offers its core to others while it has no task, which is when losing
+// it delays nobody.
+uint32_t wait_for_change(const std::atomic<uint32_t>& word, uint32_t old, bool may_yield) {
+  const auto start = std::chrono::steady_clock::now();
+  while (word.load() == old) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > kSpinTime) break;
+    if (may_yield && waited > kSpinTime / 10) std::this_thread::yield();
+    relax();
+  }
   word.wait(old);
   return word.load();
 }
@@ -73,12 +81,12 @@ class Team {
     }
     announce();
     work(0);
-    for (uint32_t left = unfinished_; left != 0;) left = wait_for_change(unfinished_, left);
+    for (uint32_t left = unfinished_; left != 0;) left = wait_for_change(unfinished_, left, false);
   }
 
   void help(int thread) {
     for (uint32_t seen = 0; !dismissed_;) {
-      seen = wait_for_change(announcements_, seen);
+      seen = wait_for_change(announcements_, seen, true);
       work(thread);
     }
   }

@@ -29,10 +29,8 @@ struct CacheProduct {
 template <int64_t kDepth>
 HWY_INLINE void multiply_cache_step(const CacheProduct& product, int64_t depth) {
   const int64_t first = depth * product.matrix_stride;
-  for (int64_t i = 0; i < kDepth * product.matrix_stride; i += kCacheLineBytes / 2) {
-    prefetch(product.next_matrix, 2 * (first + i));
-  }
   for (int64_t lane = 0; lane < product.width; lane += kStripLanes) {
+    prefetch<2 * kDepth * kStripLanes>(product.next_matrix + first + kDepth * lane);
     FloatStrip<kDepth> strip;
     NYBBLE_UNROLL
     for (int64_t v = 0; v < kStripVectors; ++v) {

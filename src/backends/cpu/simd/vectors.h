@@ -58,10 +58,15 @@ HWY_INLINE void store_some(Floats x, float* to, int64_t count) {
   hn::StoreN(x, kF32, to, count);
 }
 
-// The address need not be valid.
-HWY_INLINE void prefetch(const void* base, int64_t offset_bytes) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset_bytes));
+// The addresses need not be valid. Calls should be spread evenly through the work, as a burst of
+// them fills the queue of misses and stalls the core.
+template <int64_t kBytes = kCacheLineBytes>
+HWY_INLINE void prefetch(const void* base, int64_t offset_bytes = 0) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset_bytes;
+  NYBBLE_UNROLL
+  for (int64_t i = 0; i < kBytes; i += kCacheLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + i));
+  }
 }
 
 // Over the whole range, keeping NaN. Tiny results become zero, as subnormals are slow to multiply.
