@@ -15,6 +15,9 @@ struct NamedLaunch {
   Launch launch;
 };
 
+std::vector<KernelEntry> matmul_kernels();
+std::vector<NamedLaunch> matmul_launches();
+
 // The plug-in's launch of the kernel with this name. Throws if there is none.
 Launch find_launch(std::string_view kernel);
 

@@ -8,7 +8,7 @@ namespace nybble::cuda {
 std::span<const KernelEntry> kernels() {
   static const std::vector<KernelEntry> entries = [] {
     std::vector<KernelEntry> all;
-    for (const auto& family : std::initializer_list<std::vector<KernelEntry>>{}) {
+    for (const auto& family : std::initializer_list<std::vector<KernelEntry>>{matmul_kernels()}) {
       all.insert(all.end(), family.begin(), family.end());
     }
     return all;

@@ -1,0 +1,163 @@
+// Before and after the experts' products: sorting the pairs by expert, and summing their outputs.
+//
+// Integer atomics decide the order of an expert's tokens, which no result depends on.
+
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/matmul/kernels.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr int kRouteWarps = 4;
+constexpr int kSortThreads = 256;
+constexpr int kCombineThreads = 128;
+
+__global__ __launch_bounds__(kRouteWarps* kWarpThreads) void route_kernel(Router router, int tokens,
+                                                                          SortedPairs sorted) {
+  __shared__ int chosen[kRouteWarps][kMaxTopK];
+  const int warp = threadIdx.x / kWarpThreads;
+  const int lane = threadIdx.x % kWarpThreads;
+  const int token = blockIdx.x * kRouteWarps + warp;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (token >= tokens) return;
+
+  choose_experts<kMaxExperts>(router, token, lane, chosen[warp]);
+  const bool used = lane < router.top_k;
+  const int place = used ? atomicAdd(sorted.counters + chosen[warp][lane] * kCounterStride, 1) : 0;
+  weigh_experts(router, token, lane, chosen[warp]);
+  if (used) {
+    sorted.pair_experts[token * router.top_k + lane] = chosen[warp][lane];
+    sorted.pair_rows[token * router.top_k + lane] = place;
+  }
+}
+
+// The sums of `own` over the threads before this one.
+NYBBLE_DEVICE int2 sum_before(int2 own) {
+  __shared__ int2 warp_totals[kSortThreads / kWarpThreads];
+  const int warp = threadIdx.x / kWarpThreads;
+  const int lane = threadIdx.x % kWarpThreads;
+  int2 sum = own;
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    const int2 other = {__shfl_up_sync(kAllLanes, sum.x, distance),
+                        __shfl_up_sync(kAllLanes, sum.y, distance)};
+    if (lane >= distance) sum = {sum.x + other.x, sum.y + other.y};
+  }
+  if (lane == kWarpThreads - 1) warp_totals[warp] = sum;
+  __syncthreads();
+  for (int i = 0; i < warp; ++i) sum = {sum.x + warp_totals[i].x, sum.y + warp_totals[i].y};
+  return {sum.x - own.x, sum.y - own.y};
+}
+
+// Every block finds where each expert's rows start. The last lists the tiles; the others turn their
+// pairs' places within an expert into rows.
+__global__ __launch_bounds__(kSortThreads) void sort_kernel(int experts, int top_k, int pairs,
+                                                            int tile_tokens, SortedPairs sorted) {
+  __shared__ int first_rows[kMaxExperts];
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int pair = blockIdx.x * kSortThreads + threadIdx.x;
+  const int expert = pair < pairs ? sorted.pair_experts[pair] : 0;
+  const int place = pair < pairs ? sorted.pair_rows[pair] : 0;
+
+  const int run = ceil_div(experts, kSortThreads);
+  const int begin = min(static_cast<int>(threadIdx.x) * run, experts);
+  const int end = min(begin + run, experts);
+  int2 own = {0, 0};  // Rows and tiles.
+  for (int e = begin; e < end; ++e) {
+    first_rows[e] = sorted.counters[e * kCounterStride];
+    own = {own.x + first_rows[e], own.y + ceil_div(first_rows[e], tile_tokens)};
+  }
+  int2 next = sum_before(own);
+  const bool lists_tiles = blockIdx.x == gridDim.x - 1;
+  for (int e = begin; e < end; ++e) {
+    const int rows = first_rows[e];
+    for (int i = 0; lists_tiles && i * tile_tokens < rows; ++i) {
+      sorted.tiles[1 + next.y++] = token_tile(e, next.x, rows, tile_tokens, i);
+    }
+    first_rows[e] = next.x;
+    next.x += rows;
+  }
+  if (lists_tiles && threadIdx.x == kSortThreads - 1) sorted.tiles[0] = {.count = next.y};
+  __syncthreads();
+
+  if (pair < pairs) {
+    sorted.pair_rows[pair] = first_rows[expert] + place;
+    sorted.row_tokens[first_rows[expert] + place] = pair / top_k;
+  }
+}
+
+// A thread sums eight columns of one token.
+__global__ __launch_bounds__(kCombineThreads) void combine_kernel(Router router, SortedPairs sorted,
+                                                                  const uint16_t* expert_outputs,
+                                                                  int columns, uint16_t* out) {
+  constexpr int kInFlight = 8;
+  const int token = blockIdx.x;
+  const int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8;
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (sorted.counters != nullptr && token == 0 && blockIdx.y == 0) {
+    for (int e = threadIdx.x; e < router.experts; e += kCombineThreads) {
+      sorted.counters[e * kCounterStride] = 0;
+    }
+  }
+  if (column >= columns) return;
+
+  float sums[8] = {};
+#pragma unroll 1
+  for (int first = 0; first < router.top_k; first += kInFlight) {
+    int rows[kInFlight];
+    float weights[kInFlight];
+    uint4 runs[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int pair = token * router.top_k + min(first + i, router.top_k - 1);
+      weights[i] = router.pair_weights[pair];
+      rows[i] = sorted.pair_rows != nullptr ? sorted.pair_rows[pair] : pair;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint16_t* row = expert_outputs + int64_t{rows[i]} * round_up(columns, kRowAlignment);
+      runs[i] = {};
+      if (first + i < router.top_k) runs[i] = *reinterpret_cast<const uint4*>(row + column);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t pairs[4] = {runs[i].x, runs[i].y, runs[i].z, runs[i].w};
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[j] += weights[i] * pair_half(pairs[j / 2], j % 2);
+    }
+  }
+
+  uint16_t* to = out + int64_t{token} * columns + column;
+  if (columns % 8 == 0) {
+    *reinterpret_cast<uint4*>(to) = {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]),
+                                     pack_bf16(sums[4], sums[5]), pack_bf16(sums[6], sums[7])};
+    return;
+  }
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    if (column + j < columns) to[j] = encode_bf16(sums[j]);
+  }
+}
+
+}  // namespace
+
+void route_and_sort(const Router& router, int tokens, int tile_tokens, const SortedPairs& sorted,
+                    Stream stream) {
+  const int pairs = tokens * router.top_k;
+  launch(route_kernel, {ceil_div(tokens, kRouteWarps), kRouteWarps * kWarpThreads}, stream, router,
+         tokens, sorted);
+  launch(sort_kernel, {ceil_div(pairs, kSortThreads) + 1, kSortThreads}, stream, router.experts,
+         router.top_k, pairs, tile_tokens, sorted);
+}
+
+void combine_experts(const Router& router, const SortedPairs& sorted,
+                     const uint16_t* expert_outputs, int tokens, int columns, uint16_t* out,
+                     Stream stream) {
+  launch(combine_kernel, {dim3(tokens, ceil_div(columns, kCombineThreads * 8)), kCombineThreads},
+         stream, router, sorted, expert_outputs, columns, out);
+}
+
+}  // namespace nybble::cuda

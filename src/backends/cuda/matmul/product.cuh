@@ -1,0 +1,116 @@
+#pragma once
+
+// A matrix product's operands, and the epilogue that every main loop ends in.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/matmul/plan.h"
+#include "backends/cuda/ptx.cuh"
+#include "core/activation.h"
+
+namespace nybble::cuda {
+
+struct ProductArgs {
+  Product product;
+  const std::byte* panels = nullptr;
+  const float* bias = nullptr;  // [matrices, features]
+  const float* gate_bias = nullptr;
+  const uint16_t* x = nullptr;  // bf16 rows, padded with zeros to kRowAlignment.
+  void* out = nullptr;
+  DType out_dtype = DType::bf16;
+  int out_columns = 0;  // The features, or more: the padding is written, as zeros.
+
+  constexpr int x_columns() const { return round_up(product.columns, kRowAlignment); }
+
+  NYBBLE_DEVICE const std::byte* panel(int matrix, int index) const {
+    return panels +
+           (int64_t{matrix} * product.weights.panels + index) * product.weights.panel_bytes;
+  }
+
+  // The output column of a panel's row g, or of row g + 8 if `upper`.
+  NYBBLE_DEVICE int feature(int panel_index, int g, int upper) const {
+    return product.gated ? panel_index * 8 + g : panel_index * kPanelRows + upper * 8 + g;
+  }
+};
+
+// What turns the sums of a lane's two rows into their outputs.
+struct RowTerms {
+  float factor[2] = {};
+  float bias[2] = {};
+
+  NYBBLE_DEVICE void load(const ProductArgs& args, int matrix, int panel_index, int g) {
+    const Product& product = args.product;
+    const auto* factors = reinterpret_cast<const float*>(args.panel(matrix, panel_index) +
+                                                         product.weights.factors_offset());
+#pragma unroll
+    for (int upper = 0; upper < 2; ++upper) {
+      const float* biases = product.gated && upper == 0 ? args.gate_bias : args.bias;
+      const int feature = args.feature(panel_index, g, upper);
+      factor[upper] = factors[upper * 8 + g];
+      bias[upper] = biases != nullptr && feature < product.features
+                        ? biases[int64_t{matrix} * product.features + feature]
+                        : 0;
+    }
+  }
+
+  // `sums` is as in mma_bf16.
+  NYBBLE_DEVICE void apply(const float* sums, float (&values)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = fmaf(sums[i], factor[i / 2], bias[i / 2]);
+  }
+};
+
+template <Activation kActivation, int kTiles>
+NYBBLE_DEVICE void activate_tiles_with(bool gated, float (&values)[kTiles][4]) {
+  if (gated) {
+#pragma unroll
+    for (auto& tile : values) {
+      tile[0] = activate_gated(kActivation, tile[0], tile[2]);
+      tile[1] = activate_gated(kActivation, tile[1], tile[3]);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kTiles * 4; ++i)
+      values[i / 4][i % 4] = activate(kActivation, values[i / 4][i % 4]);
+  }
+}
+
+// A gated tile's outputs replace its gate's row.
+template <int kTiles>
+NYBBLE_DEVICE void activate_tiles(const Product& product, float (&values)[kTiles][4]) {
+  using enum Activation;
+  const Activation activation = product.activation;
+  if (activation == none) {
+    activate_tiles_with<none>(product.gated, values);
+  } else if (activation == silu) {
+    activate_tiles_with<silu>(product.gated, values);
+  } else if (activation == relu2) {
+    activate_tiles_with<relu2>(product.gated, values);
+  } else if (activation == clamped_swiglu) {
+    activate_tiles_with<clamped_swiglu>(product.gated, values);
+  } else if (activation == gelu_tanh) {
+    activate_tiles_with<gelu_tanh>(product.gated, values);
+  } else {
+    activate_tiles_with<gelu>(product.gated, values);
+  }
+}
+
+// Stores a lane's share of a tile, value by value. `rows` has the output row of its two tokens, or
+// -1.
+NYBBLE_DEVICE void store_tile(const ProductArgs& args, int panel_index, int g, const int (&rows)[2],
+                              const float (&values)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int feature = args.feature(panel_index, g, i / 2);
+    if (rows[i % 2] < 0 || feature >= args.out_columns || (args.product.gated && i >= 2)) continue;
+    const int64_t index = int64_t{rows[i % 2]} * args.out_columns + feature;
+    if (args.out_dtype == DType::f32) {
+      static_cast<float*>(args.out)[index] = values[i];
+    } else {
+      static_cast<uint16_t*>(args.out)[index] = encode_bf16(values[i]);
+    }
+  }
+}
+
+}  // namespace nybble::cuda
