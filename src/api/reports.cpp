@@ -79,6 +79,7 @@ ModelReport report_model(const engine::PlannedModel& planned, int64_t tokens) {
                      .kv_bytes_per_token = engine::page_bytes(graph) / kPageTokens};
   for (const Node& node : graph.nodes) {
     int64_t bytes = stored_bytes(graph, node);
+    if (node.is<QuantizeOp>()) report.step.activations = to_string(ActivationMode::checkpoint);
     if (node.is<EmbeddingOp>()) bytes /= planned.model.vocabulary;
     if (node.is<MoeOp>()) {
       report.bytes_per_expert += bytes / planned.model.experts;

@@ -15,7 +15,7 @@ namespace nybble::engine {
 class Engine {
  public:
   // With `run_ahead`, a step is launched before the tokens of the one before are read, and decode
-  // steps are replayed. That pays where the device works while the host does.
+  // batches are padded. That pays where the device works while the host does.
   Engine(Executor executor, std::shared_ptr<Backend> backend, const Capacity& capacity,
          RequestRules rules, bool run_ahead);
 

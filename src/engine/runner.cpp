@@ -18,11 +18,11 @@ int64_t vocabulary_of(const Graph& graph) {
 }  // namespace
 
 Runner::Runner(Executor executor, std::shared_ptr<Backend> backend, const Capacity& capacity,
-               bool replay_decode)
+               bool pad_decode)
     : executor_(std::move(executor)),
       backend_(std::move(backend)),
       capacity_(capacity),
-      replay_decode_(replay_decode),
+      pad_decode_(pad_decode),
       vocabulary_(vocabulary_of(executor_.graph())),
       stream_(backend_->make_stream()),
       logits_(backend_->allocate(capacity.logit_rows * vocabulary_ * kLogitBytes)) {
@@ -47,11 +47,11 @@ int64_t Runner::buffer_bytes(const Capacity& capacity, int64_t vocabulary) {
 }
 
 int Runner::launch(const Step& step) {
-  const StepShape shape = shape_of(step, capacity_, replay_decode_);
+  const StepShape shape = shape_of(step, capacity_, pad_decode_);
   const Sizes sizes = shape.sizes();
   const Addresses addresses = upload(step, shape);
   Slot& slot = slots_.at(current_);
-  if (replay_decode_ && is_decode(step)) {
+  if (is_decode(step)) {
     std::unique_ptr<Recording>& recording = slot.recordings[sizes];
     if (!recording) recording = executor_.record(sizes, addresses);
     recording->replay(stream_.get());
@@ -76,7 +76,7 @@ void Runner::read_logits(int64_t rows, float* logits) {
 }
 
 std::vector<OpTime> Runner::profile(const Step& step) {
-  const StepShape shape = shape_of(step, capacity_, replay_decode_);
+  const StepShape shape = shape_of(step, capacity_, pad_decode_);
   return profile_run(executor_, *backend_, shape.sizes(), upload(step, shape), std::ssize(step),
                      stream_.get());
 }

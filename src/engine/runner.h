@@ -18,9 +18,9 @@ namespace nybble::engine {
 // inputs and tokens, and finds the tokens of the step before in the other slot.
 class Runner {
  public:
-  // With `replay_decode`, decode steps are padded to a few shapes, and each is recorded once.
+  // Each shape of decode step is recorded once. With `pad_decode` there are only a few.
   Runner(Executor executor, std::shared_ptr<Backend> backend, const Capacity& capacity,
-         bool replay_decode);
+         bool pad_decode);
 
   // The device memory that a runner takes beside the weights, the executor's arena and the pages.
   static int64_t buffer_bytes(const Capacity& capacity, int64_t vocabulary);
@@ -50,7 +50,7 @@ class Runner {
   Executor executor_;
   std::shared_ptr<Backend> backend_;
   Capacity capacity_;
-  bool replay_decode_;
+  bool pad_decode_;
   int64_t vocabulary_;
   std::shared_ptr<void> stream_;
   Memory logits_;
