@@ -18,6 +18,15 @@ struct NamedLaunch {
 std::vector<KernelEntry> matmul_kernels();
 std::vector<NamedLaunch> matmul_launches();
 
+std::vector<KernelEntry> attention_kernels();
+std::vector<NamedLaunch> decode_launches();
+std::vector<NamedLaunch> prefill_launches();
+
+std::vector<KernelEntry> small_op_kernels();
+std::vector<NamedLaunch> elementwise_launches();
+std::vector<NamedLaunch> rowwise_launches();
+std::vector<NamedLaunch> sample_launches();
+
 // The plug-in's launch of the kernel with this name. Throws if there is none.
 Launch find_launch(std::string_view kernel);
 

@@ -4,7 +4,8 @@
 namespace nybble::cuda {
 
 Launch find_launch(std::string_view kernel) {
-  for (const auto& family : std::initializer_list<std::vector<NamedLaunch>>{matmul_launches()}) {
+  for (const auto& family : {matmul_launches(), decode_launches(), prefill_launches(),
+                             elementwise_launches(), rowwise_launches(), sample_launches()}) {
     for (const auto& [name, launch] : family) {
       if (name == kernel) return launch;
     }

@@ -27,6 +27,22 @@ NYBBLE_DEVICE void let_next_kernel_start() {
 #endif
 }
 
+// A barrier for all threads of a cluster, which also publishes their writes to each other.
+NYBBLE_DEVICE void synchronize_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of another block of the cluster.
+template <class T>
+NYBBLE_DEVICE T* in_cluster_block(T* own, [[maybe_unused]] int block) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+#endif
+  return own;
+}
+
 // This thread's place in a one-dimensional grid, and the grid's size.
 NYBBLE_DEVICE int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 NYBBLE_DEVICE int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }

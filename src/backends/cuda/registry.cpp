@@ -8,7 +8,7 @@ namespace nybble::cuda {
 std::span<const KernelEntry> kernels() {
   static const std::vector<KernelEntry> entries = [] {
     std::vector<KernelEntry> all;
-    for (const auto& family : std::initializer_list<std::vector<KernelEntry>>{matmul_kernels()}) {
+    for (const auto& family : {matmul_kernels(), attention_kernels(), small_op_kernels()}) {
       all.insert(all.end(), family.begin(), family.end());
     }
     return all;

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <utility>
+
+#include "backends/cuda/attention/schedule.h"
+#include "backends/cuda/warp.cuh"
+#include "runtime/kernel.h"
+
+namespace nybble::cuda::attention {
+
+constexpr int kThreads = kWarps * kWarpThreads;
+
+using Bf16 = uint16_t;
+
+// What every attention kernel is given.
+struct Arguments : Sizes {
+  const Bf16* qkv;
+  const int32_t* positions;
+  const int32_t* row_sequences;
+  const int2* spans;  // First row, row count.
+  const int32_t* page_table;
+  const float* query_gain;
+  const float* key_gain;
+  const float* frequency_table;
+  Bf16* cache;
+  Bf16* output;
+  float* partials;
+
+  Arguments(const Plan& plan, const LaunchArgs& args)
+      : Sizes(plan.parameters<Sizes>()),
+        qkv(static_cast<const Bf16*>(args.inputs[AttentionOp::kQkv])),
+        positions(static_cast<const int32_t*>(args.inputs[AttentionOp::kPositions])),
+        row_sequences(static_cast<const int32_t*>(args.inputs[AttentionOp::kRowSequences])),
+        spans(static_cast<const int2*>(args.inputs[AttentionOp::kSpans])),
+        page_table(static_cast<const int32_t*>(args.inputs[AttentionOp::kPageTable])),
+        query_gain(static_cast<const float*>(args.weights[AttentionOp::kQueryGain])),
+        key_gain(static_cast<const float*>(args.weights[AttentionOp::kKeyGain])),
+        frequency_table(static_cast<const float*>(args.weights[AttentionOp::kFrequencies])),
+        cache(static_cast<Bf16*>(args.state)),
+        output(static_cast<Bf16*>(args.outputs[0])),
+        partials(static_cast<float*>(args.workspace)) {}
+
+  NYBBLE_DEVICE const int32_t* pages_of_sequence(int64_t sequence) const {
+    return page_table + sequence * table_pages;
+  }
+  // The first token of the sequence's page number `page`.
+  NYBBLE_DEVICE Bf16* cached(int sequence, int page, int kv_head, bool values) const {
+    return cache + cache_offset(pages_of_sequence(sequence)[page], kv_head, values);
+  }
+  // The softmax works in powers of two.
+  NYBBLE_DEVICE float bits_per_score() const { return op.scale * 1.44269504F; }
+};
+
+// Calls f.template operator()<columns>().
+template <size_t kIndex = 0, class F>
+void with_tile_columns(int columns, F f) {
+  if constexpr (kIndex + 1 < kTileColumns.size()) {
+    if (columns != kTileColumns[kIndex]) return with_tile_columns<kIndex + 1>(columns, f);
+  }
+  f.template operator()<kTileColumns[kIndex]>();
+}
+
+}  // namespace nybble::cuda::attention

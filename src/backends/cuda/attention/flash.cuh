@@ -1,0 +1,222 @@
+#pragma once
+
+// What decode and prefill share: tiles in shared memory, the ring that streams pages through them,
+// and a warp's running softmax on the tensor cores.
+
+#include "backends/cuda/attention/arguments.cuh"
+
+namespace nybble::cuda::attention {
+
+// Rows of one head each, in shared memory.
+template <int kColumns>
+struct Tile {
+  static constexpr int kRowElements = Tiling{kColumns}.row_elements();
+
+  Bf16* first;
+
+  NYBBLE_DEVICE Bf16* row(int index) const { return first + index * kRowElements; }
+  NYBBLE_DEVICE Tile from_row(int index) const { return {row(index)}; }
+  NYBBLE_DEVICE uint32_t address(int index, int column) const {
+    return shared_address(first) + (index * kRowElements + column) * sizeof(Bf16);
+  }
+
+  // Starts to fill `kRows` rows, as a block. The rows outside `present`, and the columns past the
+  // head, become zeros: NaN there would survive a weight of zero.
+  template <int kRows, class Source>
+  NYBBLE_DEVICE void fill_async(Range present, int head_size, Source source_of_row) const {
+    constexpr int kRowLanes = kColumns % 64 == 0 ? 8 : 4;
+    constexpr int kRowStep = kThreads / kRowLanes;
+    const int first_column = threadIdx.x % kRowLanes * kChunk;
+#pragma unroll
+    for (int step = 0; step < ceil_div(kRows, kRowStep); ++step) {
+      const int index = step * kRowStep + threadIdx.x / kRowLanes;
+      if (kRows < kRowStep && index >= kRows) break;
+      const Bf16* source = source_of_row(index) + first_column;
+#pragma unroll
+      for (int column = 0; column < kColumns; column += kRowLanes * kChunk) {
+        copy_async_16(address(index, first_column + column), source + column,
+                      present.contains(index) && first_column + column < head_size);
+      }
+    }
+  }
+};
+
+// Streams the keys, then the values, of each page in a range. `fill(tile, page, values)` starts the
+// copies of one stage. The whole block calls each method.
+template <int kColumns, int kStages, class Fill>
+class PageRing {
+ public:
+  NYBBLE_DEVICE PageRing(Tile<kColumns> stages, Range pages, Fill fill)
+      : stages_(stages), end_page_(pages.end), fill_(fill) {
+#pragma unroll
+    for (int item = 0; item < kStages - 1; ++item) start(2 * pages.begin + item);
+  }
+
+  // Waits for the copies that were committed before the ring was made.
+  NYBBLE_DEVICE void wait_for_earlier_copies() const {
+    wait_for_async_copies<kStages - 1>();
+    __syncthreads();
+  }
+
+  // To be called in turn for each page. Each call refills the stage that the one before it gave.
+  NYBBLE_DEVICE Tile<kColumns> keys(int page) const { return take(2 * page); }
+  NYBBLE_DEVICE Tile<kColumns> values(int page) const { return take(2 * page + 1); }
+
+ private:
+  NYBBLE_DEVICE Tile<kColumns> stage(uint32_t item) const {
+    return stages_.from_row(item % kStages * kPage);
+  }
+  NYBBLE_DEVICE void start(uint32_t item) const {
+    if (const int page = item / 2; page < end_page_) fill_(stage(item), page, item % 2 == 1);
+    commit_async_copies();
+  }
+  NYBBLE_DEVICE Tile<kColumns> take(uint32_t item) const {
+    wait_for_async_copies<kStages - 2>();
+    __syncthreads();
+    start(item + kStages - 1);
+    return stage(item);
+  }
+
+  Tile<kColumns> stages_;
+  int end_page_;
+  Fill fill_;
+};
+
+// The part of `positions` that lies in `page`, counted from the page's start.
+NYBBLE_DEVICE Range within_page(Range positions, int page) {
+  return {positions.begin - page * kPage, positions.end - page * kPage};
+}
+
+// Stands for the largest of no scores. It is finite, so that subtracting it never gives NaN.
+constexpr float kNoScore = -1e30F;
+
+// A warp's 16 kTiles query rows, which meet `kKeys` keys at a time. A lane has a part in two rows
+// of each tile, and in two neighbouring columns of every eight (see mma_bf16).
+template <int kColumns, int kTiles, int kKeys>
+struct WarpSoftmax {
+  static constexpr int kLaneRows = 2 * kTiles;
+  static constexpr int kRowLanes = 4;
+
+  // A page's weights, as the left operands of the product with its values.
+  struct Weights {
+    uint32_t at[kTiles][kKeys / 16][4];
+  };
+
+  float sums[kTiles][kColumns / 8][4] = {};
+  float largest[kLaneRows];      // In bits: a weight is 2^(score - largest).
+  float totals[kLaneRows] = {};  // Of this lane's weights only.
+
+  NYBBLE_DEVICE WarpSoftmax() {
+#pragma unroll
+    for (float& x : largest) x = kNoScore;
+  }
+
+  NYBBLE_DEVICE static int row_of(int lane_row) { return 8 * lane_row + lane_index() / kRowLanes; }
+  NYBBLE_DEVICE static int first_column() { return 2 * (lane_index() % kRowLanes); }
+
+  NYBBLE_DEVICE float2 sum_pair(int lane_row, int octet) const {
+    const float (&four)[4] = sums[lane_row / 2][octet];
+    return {four[lane_row % 2 * 2], four[lane_row % 2 * 2 + 1]};
+  }
+  NYBBLE_DEVICE float total(int lane_row) const {
+    return reduce_lanes(totals[lane_row], kRowLanes, Sum{});
+  }
+
+  // If `masked`, a row sees only the keys in seen_by(row).
+  template <class SeenBy>
+  NYBBLE_DEVICE Weights weigh(Tile<kColumns> queries, Tile<kColumns> keys, float bits_per_score,
+                              bool masked, SeenBy seen_by) {
+    float scores[kTiles][kKeys / 8][4] = {};
+    multiply(scores, queries, keys);
+    const auto score = [&](int lane_row, int i) -> float& {
+      return scores[lane_row / 2][i / 2][lane_row % 2 * 2 + i % 2];
+    };
+    if (masked) {
+#pragma unroll
+      for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
+        const Range seen = seen_by(row_of(lane_row));
+#pragma unroll
+        for (int i = 0; i < kKeys / kRowLanes; ++i) {
+          if (!seen.contains(i / 2 * 8 + first_column() + i % 2)) score(lane_row, i) = -INFINITY;
+        }
+      }
+    }
+
+    Weights weights;
+#pragma unroll
+    for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
+      float peak = score(lane_row, 0);
+#pragma unroll
+      for (int i = 1; i < kKeys / kRowLanes; ++i) peak = fmaxf(peak, score(lane_row, i));
+      raise_largest(lane_row, reduce_lanes(peak, kRowLanes, Largest{}) * bits_per_score);
+#pragma unroll
+      for (int octet = 0; octet < kKeys / 8; ++octet) {
+        const auto weight = [&](int i) {
+          return fast_exp2(
+              fmaf(score(lane_row, 2 * octet + i), bits_per_score, -largest[lane_row]));
+        };
+        const float2 pair{weight(0), weight(1)};
+        totals[lane_row] += pair.x + pair.y;
+        weights.at[lane_row / 2][octet / 2][octet % 2 * 2 + lane_row % 2] =
+            pack_bf16(pair.x, pair.y);
+      }
+    }
+    return weights;
+  }
+
+  NYBBLE_DEVICE void add(const Weights& weights, Tile<kColumns> values) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 16) {
+        uint32_t b[4];
+        load_matrices_transposed(b, values.address(key + lane % 16, column + lane / 16 * 8));
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
+          mma_bf16(sums[tile][column / 8], weights.at[tile][key / 16], b[0], b[1]);
+          mma_bf16(sums[tile][column / 8 + 1], weights.at[tile][key / 16], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+ private:
+  NYBBLE_DEVICE static void multiply(float (&scores)[kTiles][kKeys / 8][4], Tile<kColumns> queries,
+                                     Tile<kColumns> keys) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      uint32_t a[kTiles][4];
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        load_matrices(a[tile], queries.address(16 * tile + lane % 16, column + lane / 16 * 8));
+      }
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16) {
+        uint32_t b[4];
+        load_matrices(b, keys.address(key + lane / 16 * 8 + lane % 8, column + lane / 8 % 2 * 8));
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
+          mma_bf16(scores[tile][key / 8], a[tile], b[0], b[1]);
+          mma_bf16(scores[tile][key / 8 + 1], a[tile], b[2], b[3]);
+        }
+      }
+    }
+  }
+
+  // Rescales what the row has gathered so far.
+  NYBBLE_DEVICE void raise_largest(int lane_row, float peak) {
+    const float raised = fmaxf(largest[lane_row], peak);
+    const float shrink = fast_exp2(largest[lane_row] - raised);
+    largest[lane_row] = raised;
+    totals[lane_row] *= shrink;
+#pragma unroll
+    for (float (&four)[4] : sums[lane_row / 2]) {
+      four[lane_row % 2 * 2] *= shrink;
+      four[lane_row % 2 * 2 + 1] *= shrink;
+    }
+  }
+};
+
+}  // namespace nybble::cuda::attention

@@ -1,0 +1,87 @@
+#pragma once
+
+#include "backends/cuda/attention/arguments.cuh"
+#include "backends/cuda/rotary.cuh"
+
+namespace nybble::cuda::attention {
+
+// The norm and the rotation of query and key heads. A warp takes a head, and each lane whole pairs
+// of it, so a head can be rewritten in place. Constructing one reads only weights.
+template <int kColumns>
+class HeadTransform {
+ public:
+  static constexpr int kPairs = ceil_div(kColumns / 2, kWarpThreads);
+  struct Head {
+    float2 pairs[kPairs];
+  };
+
+  NYBBLE_DEVICE explicit HeadTransform(const Arguments& args) : args_(args) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      columns_[i] = columns_of_pair(args.op.rope, args.frequencies, pair(i));
+      frequencies_[i] = pair(i) < args.frequencies ? args.frequency_table[pair(i)] : 0;
+      const auto gains = [&](const float* gain) {
+        return gain != nullptr && exists(i) ? float2{gain[columns_[i].x], gain[columns_[i].y]}
+                                            : float2{1, 1};
+      };
+      query_gains_[i] = gains(args.query_gain);
+      key_gains_[i] = gains(args.key_gain);
+    }
+  }
+
+  NYBBLE_DEVICE void turn_to(int position) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      turns_[i] = pair(i) < args_.frequencies
+                      ? Turn::at(position, frequencies_[i], args_.op.rope.gain)
+                      : Turn{};
+    }
+  }
+
+  NYBBLE_DEVICE Head load(const Bf16* from) const {
+    Head head{};
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (!exists(i)) continue;
+      head.pairs[i] = {decode_bf16(from[columns_[i].x]), decode_bf16(from[columns_[i].y])};
+    }
+    return head;
+  }
+
+  NYBBLE_DEVICE Head apply(Head head, bool is_key) const {
+    float squares = 0;
+#pragma unroll
+    for (const float2 x : head.pairs) squares += x.x * x.x + x.y * x.y;
+    const float mean = __fdividef(reduce_lanes(squares, kWarpThreads, Sum{}), args_.op.head_size);
+    const float scale = args_.query_gain == nullptr ? 1 : rsqrtf(mean + args_.op.norm_epsilon);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 gain = is_key ? key_gains_[i] : query_gains_[i];
+      float2& x = head.pairs[i];
+      x = turns_[i]({x.x * scale * gain.x, x.y * scale * gain.y});
+    }
+    return head;
+  }
+
+  NYBBLE_DEVICE void store(const Head& head, Bf16* to) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (!exists(i)) continue;
+      to[columns_[i].x] = encode_bf16(head.pairs[i].x);
+      to[columns_[i].y] = encode_bf16(head.pairs[i].y);
+    }
+  }
+
+ private:
+  NYBBLE_DEVICE static int pair(int i) { return i * kWarpThreads + lane_index(); }
+  NYBBLE_DEVICE bool exists(int i) const { return 2 * pair(i) < args_.op.head_size; }
+
+  const Arguments& args_;
+  int2 columns_[kPairs];
+  float frequencies_[kPairs];
+  float2 query_gains_[kPairs];
+  float2 key_gains_[kPairs];
+  Turn turns_[kPairs];
+};
+
+}  // namespace nybble::cuda::attention

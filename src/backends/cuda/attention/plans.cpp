@@ -1,0 +1,106 @@
+#include <algorithm>
+
+#include "backends/cuda/attention/schedule.h"
+#include "backends/cuda/families.h"
+#include "backends/cuda/planning.h"
+#include "core/error.h"
+
+namespace nybble::cuda {
+namespace attention {
+namespace {
+
+constexpr int64_t kMostIndex = int64_t{1} << 30;  // Leaves headroom in 32-bit indices.
+constexpr int kMostDecodeRows = 65535;            // A grid's third axis.
+constexpr int kDecodeBlocksPerProcessor = 3;
+
+// Lengths are known only on the device, so the two kernels are compared at a typical one.
+constexpr int kTypicalPages = 16;
+constexpr double kPrefillMicrosecondsPerPage = 1;
+
+std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)(int)) {
+  if (auto rejection = reject_unless_bf16(problem)) return *rejection;
+  const auto op = problem.node.as<AttentionOp>();
+  const auto* columns = std::ranges::lower_bound(kTileColumns, op.head_size);
+  if (op.head_size % kChunk != 0 || columns == kTileColumns.end()) {
+    return Rejection{text("takes head sizes that are multiples of {} up to {}, not {}", kChunk,
+                          kTileColumns.back(), op.head_size)};
+  }
+  if (op.scale <= 0) return Rejection{text("takes a positive scale, not {}", op.scale)};
+  if (tiling(*columns).shared_bytes() > problem.device.shared_bytes_per_block) {
+    return Rejection{text("needs {} bytes of shared memory, and the device has {}",
+                          tiling(*columns).shared_bytes(), problem.device.shared_bytes_per_block)};
+  }
+  const int64_t rows = problem.inputs[AttentionOp::kQkv].shape[0];
+  const Shape& table = problem.inputs[AttentionOp::kPageTable].shape;
+  if (std::max({(rows + table[0]) * op.heads, table[1] * kPage}) > kMostIndex) {
+    return Rejection{text("takes at most {} queries and as many positions", kMostIndex)};
+  }
+  const Weight* frequencies = problem.weights[AttentionOp::kFrequencies];
+  return Sizes{.op = op,
+               .frequencies = frequencies == nullptr ? 0 : static_cast<int>(frequencies->columns),
+               .rows = static_cast<int>(rows),
+               .sequences = static_cast<int>(table[0]),
+               .table_pages = static_cast<int>(table[1]),
+               .tile_columns = *columns};
+}
+
+// The most pages that one row can see.
+int reach_in_pages(const Sizes& sizes) {
+  const int window_pages = sizes.op.window / kPage + 2;
+  return sizes.op.window == 0 ? sizes.table_pages : std::min(sizes.table_pages, window_pages);
+}
+
+// The time for `blocks` blocks to read a typical context each.
+double reading_microseconds(const Sizes& sizes, const Device& device, double blocks) {
+  const double page_bytes = 2.0 * kPage * sizes.op.head_size * size_of(DType::bf16);
+  return 1e6 * blocks * kTypicalPages * page_bytes / device.bytes_per_second;
+}
+
+PlanOrRejection plan_decode(const Problem& problem) {
+  auto outcome = sizes_of(problem, decode_tiling);
+  if (const auto* rejection = std::get_if<Rejection>(&outcome)) return *rejection;
+  auto& sizes = std::get<Sizes>(outcome);
+  if (sizes.rows > kMostDecodeRows) {
+    return Rejection{text("takes at most {} rows, not {}", kMostDecodeRows, sizes.rows)};
+  }
+  // One long row should be able to use every processor, as long as all blocks are resident at once.
+  const int row_blocks = sizes.op.kv_heads * sizes.group_tiles();
+  const int processors = problem.device.processors;
+  const int room = kDecodeBlocksPerProcessor * processors / (std::max(sizes.rows, 1) * row_blocks);
+  sizes.splits = std::max(1, std::min({room, processors / row_blocks, reach_in_pages(sizes)}));
+
+  Plan plan = make_plan(2 * kLaunchMicroseconds +
+                            reading_microseconds(sizes, problem.device, sizes.rows * row_blocks),
+                        text("{} x {} blocks a row, heads padded to {}", row_blocks, sizes.splits,
+                             sizes.tile_columns),
+                        sizes);
+  if (sizes.splits > 1) {
+    plan.workspace_bytes = sizes.partial_offset(sizes.rows, 0, 0) * size_of(DType::f32);
+  }
+  return plan;
+}
+
+PlanOrRejection plan_prefill(const Problem& problem) {
+  const auto outcome = sizes_of(problem, prefill_tiling);
+  if (const auto* rejection = std::get_if<Rejection>(&outcome)) return *rejection;
+  const auto& sizes = std::get<Sizes>(outcome);
+  const int tile_rows = prefill_tiling(sizes.tile_columns).query_rows;
+  const int blocks = slot_count(sizes, tile_rows) * sizes.op.kv_heads;
+  const double walking = kPrefillMicrosecondsPerPage * kTypicalPages *
+                         std::max(1.0, 1.0 * blocks / problem.device.processors);
+  return make_plan(
+      streaming_microseconds(problem) + kLaunchMicroseconds +
+          std::max(walking, reading_microseconds(sizes, problem.device, blocks)),
+      text("{} blocks of {} queries, heads padded to {}", blocks, tile_rows, sizes.tile_columns),
+      sizes);
+}
+
+}  // namespace
+}  // namespace attention
+
+std::vector<KernelEntry> attention_kernels() {
+  return {{"cuda.attention.decode", AttentionOp::kName, attention::plan_decode},
+          {"cuda.attention.prefill", AttentionOp::kName, attention::plan_prefill}};
+}
+
+}  // namespace nybble::cuda

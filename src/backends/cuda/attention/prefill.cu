@@ -1,0 +1,196 @@
+// Attention for many rows a sequence. One kernel puts keys and values in the cache, and the
+// prepared queries in the output. In the next, a block replaces a tile of queries with its results.
+
+#include "backends/cuda/attention/flash.cuh"
+#include "backends/cuda/attention/head_transform.cuh"
+#include "backends/cuda/families.h"
+#include "backends/cuda/launch.cuh"
+
+namespace nybble::cuda {
+namespace attention {
+namespace {
+
+constexpr int kWarpHeads = 4;  // Loaded together, to keep enough bytes in flight.
+
+template <int kColumns>
+__global__ __launch_bounds__(kThreads) void append_kernel(const __grid_constant__ Arguments args) {
+  let_next_kernel_start();
+  HeadTransform<kColumns> transform(args);
+  wait_for_previous_kernel();
+
+  const AttentionOp& op = args.op;
+  const int row = blockIdx.x;
+  const int sequence = args.row_sequences[row];
+  const int position = args.positions[row];
+  if (sequence < 0) {
+    auto* zeros = reinterpret_cast<uint4*>(args.output + args.output_offset(row, 0));
+    for (int i = threadIdx.x; i < op.heads * op.head_size / kChunk; i += kThreads) zeros[i] = {};
+    return;
+  }
+  Bf16* cached =
+      args.cached(sequence, position / kPage, 0, false) + position % kPage * op.head_size;
+  transform.turn_to(position);
+
+  const int all_heads = op.heads + 2 * op.kv_heads;
+  for (int first = warp_index(); first < all_heads; first += kWarps * kWarpHeads) {
+    typename HeadTransform<kColumns>::Head heads[kWarpHeads];
+#pragma unroll
+    for (int i = 0; i < kWarpHeads; ++i) {
+      const int head = min(first + i * kWarps, all_heads - 1);
+      heads[i] = transform.load(args.qkv + args.qkv_offset(row, head));
+    }
+#pragma unroll
+    for (int i = 0; i < kWarpHeads; ++i) {
+      const int head = first + i * kWarps;
+      if (head >= all_heads) break;
+      const bool is_query = head < op.heads;
+      const bool is_value = head >= op.heads + op.kv_heads;
+      const int kv_head = head - op.heads - (is_value ? op.kv_heads : 0);
+      transform.store(is_value ? heads[i] : transform.apply(heads[i], !is_query),
+                      is_query ? args.output + args.output_offset(row, head)
+                               : cached + args.cache_offset(0, kv_head, is_value));
+    }
+  }
+}
+
+// The sequence that has a tile in `slot`, or -1.
+NYBBLE_DEVICE int find_sequence(const Arguments& args, int slot, int tile_rows) {
+  int found = -1;
+  for (int sequence = lane_index(); sequence < args.sequences; sequence += kWarpThreads) {
+    const int2 span = args.spans[sequence];
+    if (slots_of(sequence, {span.x, span.x + span.y}, args.group(), tile_rows).contains(slot)) {
+      found = sequence;
+    }
+  }
+  return __reduce_max_sync(kAllLanes, found);
+}
+
+// Some of a sequence's queries of one KV head, numbered by token and then by head.
+struct QueryTile {
+  const Arguments& args;
+  int kv_head;
+  int first_row;       // The sequence's.
+  int first_position;  // The sequence's.
+  Range queries;
+
+  NYBBLE_DEVICE int position(int index) const {
+    return first_position + (queries.begin + index) / args.group();
+  }
+  NYBBLE_DEVICE Bf16* in_output(int index) const {
+    const int query = queries.begin + index;
+    return args.output + args.output_offset(first_row + query / args.group(),
+                                            kv_head * args.group() + query % args.group());
+  }
+};
+
+// Passes a warp's results through its own queries' place, so that they leave in whole sectors.
+template <int kColumns, int kTiles>
+NYBBLE_DEVICE void write_result(const QueryTile& tile, int first_index,
+                                const WarpSoftmax<kColumns, kTiles, kPage>& softmax,
+                                Tile<kColumns> scratch) {
+#pragma unroll
+  for (int lane_row = 0; lane_row < softmax.kLaneRows; ++lane_row) {
+    const float scale = __fdividef(1, softmax.total(lane_row));
+    Bf16* own = scratch.row(softmax.row_of(lane_row));
+#pragma unroll
+    for (int octet = 0; octet < kColumns / 8; ++octet) {
+      const float2 sum = softmax.sum_pair(lane_row, octet);
+      *reinterpret_cast<uint32_t*>(own + 8 * octet + softmax.first_column()) =
+          pack_bf16(sum.x * scale, sum.y * scale);
+    }
+    __syncwarp();
+    const int index = first_index + softmax.row_of(lane_row);
+    if (index >= tile.queries.size()) continue;
+    Bf16* to = tile.in_output(index);
+    for (int column = lane_index() % softmax.kRowLanes * kChunk; column < tile.args.op.head_size;
+         column += softmax.kRowLanes * kChunk) {
+      *reinterpret_cast<uint4*>(to + column) = *reinterpret_cast<const uint4*>(own + column);
+    }
+  }
+}
+
+template <int kColumns>
+__global__ __launch_bounds__(kThreads,
+                             2) void prefill_kernel(const __grid_constant__ Arguments args) {
+  constexpr Tiling kTiling = prefill_tiling(kColumns);
+  constexpr int kRows = kTiling.query_rows;
+  constexpr int kWarpRows = kRows / kWarps;
+  extern __shared__ __align__(16) Bf16 shared[];
+  const Tile<kColumns> queries{shared};
+  const int head_size = args.op.head_size;
+
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  // Later tiles have more keys, so they start first.
+  const int slot = (gridDim.x - 1 - blockIdx.x) / args.op.kv_heads;
+  const int sequence = find_sequence(args, slot, kRows);
+  if (sequence < 0) return;
+  const int2 span = args.spans[sequence];
+  const int first_query =
+      (slot - slots_of(sequence, {span.x, span.x + span.y}, args.group(), kRows).begin) * kRows;
+  const QueryTile tile{.args = args,
+                       .kv_head = static_cast<int>(blockIdx.x % args.op.kv_heads),
+                       .first_row = span.x,
+                       .first_position = args.positions[span.x],
+                       .queries = {first_query, min(first_query + kRows, span.y * args.group())}};
+  queries.template fill_async<kRows>({0, tile.queries.size()}, head_size,
+                                     [&](int index) { return tile.in_output(index); });
+
+  const Range positions{tile.position(0), tile.position(tile.queries.size() - 1) + 1};
+  const Range visible = args.visible(positions);
+  const Range seen_by_all{args.visible({positions.end - 1, positions.end}).begin,
+                          positions.begin + 1};
+  const Range pages = pages_of(visible);
+  const auto fill = [&](Tile<kColumns> stage, int page, bool values) {
+    const Bf16* cached = args.cached(sequence, page, tile.kv_head, values);
+    stage.template fill_async<kPage>(within_page(visible, page), head_size,
+                                     [&](int token) { return cached + token * head_size; });
+  };
+  PageRing<kColumns, kTiling.stages, decltype(fill)> ring(queries.from_row(kRows), pages, fill);
+
+  const int first_index = warp_index() * kWarpRows;
+  if (first_index >= tile.queries.size()) {  // This warp has no queries, and only helps to copy.
+    for (int page = pages.begin; page < pages.end; ++page) {
+      ring.keys(page);
+      ring.values(page);
+    }
+    return;
+  }
+  WarpSoftmax<kColumns, kWarpRows / kMmaRows, kPage> softmax;
+  for (int page = pages.begin; page < pages.end; ++page) {
+    const Range shared_keys = within_page(seen_by_all, page);
+    const auto weights =
+        softmax.weigh(queries.from_row(first_index), ring.keys(page), args.bits_per_score(),
+                      shared_keys.begin > 0 || shared_keys.end < kPage, [&](int row) {
+                        const int position = tile.position(first_index + row);
+                        return within_page(args.visible({position, position + 1}), page);
+                      });
+    softmax.add(weights, ring.values(page));
+  }
+  write_result(tile, first_index, softmax, queries.from_row(first_index));
+}
+
+void launch_prefill(const Plan& plan, const LaunchArgs& launch_args) {
+  const Arguments args(plan, launch_args);
+  with_tile_columns(args.tile_columns, [&]<int kColumns>() {
+    constexpr Tiling kTiling = prefill_tiling(kColumns);
+    launch(append_kernel<kColumns>, {.grid = args.rows, .threads = kThreads}, launch_args.stream,
+           args);
+    if (args.sequences == 0) return;
+    launch(prefill_kernel<kColumns>,
+           {.grid = slot_count(args, kTiling.query_rows) * args.op.kv_heads,
+            .threads = kThreads,
+            .shared_bytes = kTiling.shared_bytes()},
+           launch_args.stream, args);
+  });
+}
+
+}  // namespace
+}  // namespace attention
+
+std::vector<NamedLaunch> prefill_launches() {
+  return {{"cuda.attention.prefill", attention::launch_prefill}};
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,110 @@
+#pragma once
+
+// Which thread block takes which queries and keys, and where the cache holds them. For host and
+// device code.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "core/numeric.h"
+#include "graph/ops/attention.h"
+
+namespace nybble::cuda::attention {
+
+constexpr int kPage = static_cast<int>(kPageTokens);
+constexpr int kWarps = 4;
+constexpr int kMmaRows = 16;
+constexpr int kChunk = 8;  // The elements that one copy moves; a head is a whole number of these.
+
+// Kernels are compiled for these head sizes, and pad a smaller head with zeros.
+constexpr std::array kTileColumns{64, 96, 128, 256};
+
+// How a kernel lays out its shared memory: queries, then a ring whose stages hold a page's keys and
+// a page's values in turn.
+struct Tiling {
+  int columns;
+  int query_rows;
+  int stages;
+
+  // The padding puts the eight rows that ldmatrix reads in different banks.
+  constexpr int row_elements() const { return columns + kChunk; }
+  constexpr int shared_bytes() const { return (query_rows + stages * kPage) * row_elements() * 2; }
+};
+
+constexpr Tiling decode_tiling(int columns) { return {columns, kMmaRows, columns > 128 ? 2 : 4}; }
+
+// Two tiles of rows a warp halve its loads of keys and values, where the sums fit its registers.
+constexpr Tiling prefill_tiling(int columns) {
+  return {columns, kWarps * kMmaRows * (columns > 128 ? 1 : 2), 2};
+}
+
+struct Range {
+  int begin = 0;
+  int end = 0;
+
+  constexpr int size() const { return end - begin; }
+  constexpr bool contains(int x) const { return x >= begin && x < end; }
+};
+
+// What a plan hands to its launch.
+struct Sizes {
+  AttentionOp op;
+  int frequencies = 0;
+  int rows = 0;
+  int sequences = 0;
+  int table_pages = 0;
+  int tile_columns = 0;
+  int splits = 1;  // Decode: the blocks that share one row's keys.
+
+  constexpr int group() const { return op.heads / op.kv_heads; }
+  constexpr int group_tiles() const { return ceil_div(group(), kMmaRows); }
+  constexpr int64_t qkv_offset(int64_t row, int head) const {
+    return (row * (op.heads + 2 * op.kv_heads) + head) * op.head_size;
+  }
+  constexpr int64_t output_offset(int64_t row, int head) const {
+    return (row * op.heads + head) * op.head_size;
+  }
+
+  // A page is [kv head, keys then values, token, element].
+  constexpr int64_t cache_offset(int64_t page, int kv_head, bool values) const {
+    return ((page * op.kv_heads + kv_head) * 2 + (values ? 1 : 0)) * kPage * op.head_size;
+  }
+
+  // The positions that any of the rows at `positions` sees.
+  constexpr Range visible(Range positions) const {
+    return {op.window == 0 ? 0 : std::max(0, positions.begin + 1 - op.window), positions.end};
+  }
+
+  // A split's result for one head: the weighted sum of values, then its largest score and the sum
+  // of its weights, padded to 16 bytes.
+  constexpr int partial_floats() const { return op.head_size + 4; }
+  constexpr int64_t partial_offset(int64_t row, int head, int split) const {
+    return ((row * op.heads + head) * splits + split) * partial_floats();
+  }
+};
+
+constexpr Range pages_of(Range positions) {
+  return {positions.begin / kPage, ceil_div(positions.end, kPage)};
+}
+
+// Decode: the first splits take equal runs of pages, and the rest none.
+constexpr Range split_of(Range pages, int split, int splits) {
+  const int run = ceil_div(pages.size(), splits);
+  return {std::min(pages.begin + split * run, pages.end),
+          std::min(pages.begin + (split + 1) * run, pages.end)};
+}
+
+// Prefill: a sequence's queries of one KV head are numbered by token, then by head, and cut into
+// tiles. The tiles get slots that follow from the sequence's own span, so that no kernel needs a
+// running sum over the batch. At most one slot a sequence stays empty.
+constexpr Range slots_of(int sequence, Range rows, int group, int tile_rows) {
+  const int first = rows.begin * group / tile_rows + sequence;
+  return {first, first + ceil_div(rows.size() * group, tile_rows)};
+}
+
+constexpr int slot_count(const Sizes& sizes, int tile_rows) {
+  return sizes.rows * sizes.group() / tile_rows + sizes.sequences;
+}
+
+}  // namespace nybble::cuda::attention

@@ -1,0 +1,219 @@
+// Ops whose outputs do not depend on each other. Each is a function of one place in a matrix.
+
+#include "backends/cuda/families.h"
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/ops/octet.cuh"
+#include "backends/cuda/rotary.cuh"
+#include "core/activation.h"
+#include "graph/ops/activate.h"
+#include "graph/ops/feed_tokens.h"
+#include "graph/ops/take_rows.h"
+
+namespace nybble::cuda {
+namespace {
+
+struct Place {
+  int64_t row;
+  int64_t column;
+  int64_t index;  // In the whole matrix.
+  int64_t left;   // Columns from here to the end of the row.
+};
+
+template <class Op>
+__global__ __launch_bounds__(MapSizes::kThreads) void map_kernel(Op op) {
+  let_next_kernel_start();
+  const MapSizes& map = op.sizes.map;
+  const int64_t steps_per_row = ceil_div(map.columns, Op::kWidth);
+  wait_for_previous_kernel();
+  for (int64_t step = grid_thread(); step < map.rows * steps_per_row; step += grid_threads()) {
+    const int64_t row = map.rows == 1 ? 0 : step / steps_per_row;
+    const int64_t column = (step - row * steps_per_row) * Op::kWidth;
+    op(Place{row, column, row * map.columns + column, map.columns - column});
+  }
+}
+
+template <class Op>
+void map(const Op& op, Stream stream) {
+  launch(map_kernel<Op>, {.grid = op.sizes.map.blocks, .threads = MapSizes::kThreads}, stream, op);
+}
+
+struct Cast {
+  static constexpr int kWidth = kOctet;
+  CastSizes sizes;
+  const void* x;
+  void* output;
+
+  NYBBLE_DEVICE void operator()(Place at) const {
+    store_octet(output, sizes.to, at.index, at.left,
+                load_octet(x, sizes.from, at.index, at.left).widen());
+  }
+};
+
+void launch_cast(const Plan& plan, const LaunchArgs& args) {
+  map(Cast{plan.parameters<CastSizes>(), args.inputs[0], args.outputs[0]}, args.stream);
+}
+
+struct Binary {
+  static constexpr int kWidth = kOctet;
+  BinarySizes sizes;
+  const void* a;
+  const void* b;
+  DType b_dtype;
+  void* output;
+
+  NYBBLE_DEVICE void operator()(Place at) const {
+    const RawOctet raw = load_octet(a, DType::bf16, at.index, at.left);
+    const Octet other = load_octet(b, b_dtype, at.column, at.left).widen();
+    Octet x = raw.widen();
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      x.at[i] = sizes.kind == BinaryOp::Kind::add ? x.at[i] + other.at[i] : x.at[i] * other.at[i];
+    }
+    store_octet(output, DType::bf16, at.index, at.left, x);
+  }
+};
+
+void launch_binary(const Plan& plan, const LaunchArgs& args) {
+  const void* constant = args.weights[BinaryOp::kConstant];
+  map(Binary{.sizes = plan.parameters<BinarySizes>(),
+             .a = args.inputs[BinaryOp::kA],
+             .b = constant != nullptr ? constant : args.inputs[BinaryOp::kB],
+             .b_dtype = constant != nullptr ? DType::f32 : DType::bf16,
+             .output = args.outputs[0]},
+      args.stream);
+}
+
+struct Activate {
+  static constexpr int kWidth = kOctet;
+  ActivateSizes sizes;
+  const void* x;
+  const void* up;
+  void* output;
+
+  NYBBLE_DEVICE void operator()(Place at) const {
+    const bool gated = up != nullptr;
+    const RawOctet raw = load_octet(x, DType::bf16, at.index, at.left);
+    const Octet ups = load_octet(up, DType::bf16, at.index, gated ? at.left : 0).widen();
+    Octet y = raw.widen();
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      y.at[i] = activate_gated(sizes.activation, y.at[i], gated ? ups.at[i] : 1);
+    }
+    store_octet(output, DType::bf16, at.index, at.left, y);
+  }
+};
+
+void launch_activate(const Plan& plan, const LaunchArgs& args) {
+  map(Activate{plan.parameters<ActivateSizes>(), args.inputs[ActivateOp::kX],
+               args.inputs[ActivateOp::kUp], args.outputs[0]},
+      args.stream);
+}
+
+struct Rope {
+  static constexpr int kWidth = 1;
+  RopeSizes sizes;
+  const uint16_t* x;
+  const int32_t* positions;
+  const float* frequencies;
+  uint16_t* output;
+
+  NYBBLE_DEVICE void operator()(Place at) const {
+    const auto pair = static_cast<int>(at.column);
+    const int2 columns = columns_of_pair(sizes.rope, sizes.frequencies, pair);
+    const uint16_t* from = x + at.row * sizes.head_size;
+    uint16_t* to = output + at.row * sizes.head_size;
+    if (pair >= sizes.frequencies) {
+      to[columns.x] = from[columns.x];
+      if (columns.y < sizes.head_size) to[columns.y] = from[columns.y];
+      return;
+    }
+    const Turn turn = Turn::at(positions[at.row / sizes.heads], frequencies[pair], sizes.rope.gain);
+    const float2 turned = turn({decode_bf16(from[columns.x]), decode_bf16(from[columns.y])});
+    to[columns.x] = encode_bf16(turned.x);
+    to[columns.y] = encode_bf16(turned.y);
+  }
+};
+
+void launch_rope(const Plan& plan, const LaunchArgs& args) {
+  map(Rope{plan.parameters<RopeSizes>(), static_cast<const uint16_t*>(args.inputs[RopeOp::kX]),
+           static_cast<const int32_t*>(args.inputs[RopeOp::kPositions]),
+           static_cast<const float*>(args.weights[RopeOp::kFrequencies]),
+           static_cast<uint16_t*>(args.outputs[0])},
+      args.stream);
+}
+
+struct PlacePart {
+  static constexpr int kWidth = kOctet;
+  PartSizes sizes;
+  const void* part;
+  void* joined;
+
+  NYBBLE_DEVICE void operator()(Place at) const {
+    store_octet(joined, sizes.dtype, at.row * sizes.joined_columns + sizes.first_column + at.column,
+                at.left, load_octet(part, sizes.dtype, at.index, at.left).widen());
+  }
+};
+
+void launch_concat(const Plan& plan, const LaunchArgs& args) {
+  for (size_t part = 0; part < args.inputs.size(); ++part) {
+    PlacePart op{.part = args.inputs[part], .joined = args.outputs[0]};
+    std::memcpy(&op.sizes, &plan.parameter_bytes[part * sizeof op.sizes], sizeof op.sizes);
+    map(op, args.stream);
+  }
+}
+
+struct TakeRows {
+  static constexpr int kWidth = kOctet;
+  GatherSizes sizes;
+  const void* x;
+  const int32_t* rows;
+  void* output;
+
+  NYBBLE_DEVICE void operator()(Place at) const {
+    const int64_t row = rows[at.row];
+    const int64_t left = row >= 0 && row < sizes.source_rows ? at.left : 0;
+    store_octet(output, sizes.dtype, at.index, at.left,
+                load_octet(x, sizes.dtype, row * sizes.map.columns + at.column, left).widen());
+  }
+};
+
+void launch_take_rows(const Plan& plan, const LaunchArgs& args) {
+  map(TakeRows{plan.parameters<GatherSizes>(), args.inputs[TakeRowsOp::kX],
+               static_cast<const int32_t*>(args.inputs[TakeRowsOp::kRows]), args.outputs[0]},
+      args.stream);
+}
+
+struct FeedTokens {
+  static constexpr int kWidth = 1;
+  GatherSizes sizes;
+  const int32_t* ids;
+  const int32_t* sampled;
+  int32_t* output;
+
+  NYBBLE_DEVICE void operator()(Place at) const {
+    const int32_t id = ids[at.index];
+    output[at.index] = id < 0 && ~id < sizes.source_rows ? sampled[~id] : id;
+  }
+};
+
+void launch_feed_tokens(const Plan& plan, const LaunchArgs& args) {
+  map(FeedTokens{plan.parameters<GatherSizes>(),
+                 static_cast<const int32_t*>(args.inputs[FeedTokensOp::kIds]),
+                 static_cast<const int32_t*>(args.inputs[FeedTokensOp::kSampled]),
+                 static_cast<int32_t*>(args.outputs[0])},
+      args.stream);
+}
+
+}  // namespace
+
+std::vector<NamedLaunch> elementwise_launches() {
+  return {{"cuda.activate", launch_activate},
+          {"cuda.binary", launch_binary},
+          {"cuda.cast", launch_cast},
+          {"cuda.concat", launch_concat},
+          {"cuda.feed_tokens", launch_feed_tokens},
+          {"cuda.rope", launch_rope},
+          {"cuda.take_rows", launch_take_rows}};
+}
+
+}  // namespace nybble::cuda
