@@ -109,7 +109,10 @@ void Executor::allocate_state(const StateAmounts& units) {
 void Executor::reserve(const Sizes& sizes) { state_->make_room(compiled().schedule(sizes)); }
 
 void Executor::run(const Sizes& sizes, const Addresses& addresses, Stream stream) {
-  state_->bound_instance(sizes, addresses).enqueue(stream);
+  auto& instance = state_->bound_instance(sizes, addresses);
+  if (compiled().device().kind != DeviceKind::cpu) return instance.enqueue(stream);
+  // On the CPU a recording costs nothing, and its launches share one team of threads.
+  state_->backend->record([&](Stream on) { instance.enqueue(on); })->replay(stream);
 }
 
 std::unique_ptr<Recording> Executor::record(const Sizes& sizes, const Addresses& addresses) {
