@@ -1,0 +1,40 @@
+"""A small published model, from the Hub or its cache."""
+
+import pytest
+from fixtures.models import LOGITS_TOLERANCE, reference_logits, relative_error
+
+import nybble
+from nybble.hub import find_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8-channel", "fp8-block", "int8", "int4"]
+TEXT = (
+    "A lighthouse keeper climbed the stairs each evening to trim the wick and wind the clockwork."
+    " Ships passing the reef counted the seconds between flashes, and so knew where they were."
+)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        return find_model(MODEL)
+    except nybble.Error as error:
+        pytest.skip(f"needs {MODEL}: {error}")
+
+
+def test_unquantized_logits_match_transformers(folder, device):
+    llm = nybble.LLM(folder, device=device)
+    ids = llm.tokenizer.encode(TEXT + " " + TEXT)
+    expected = reference_logits(folder, ids)
+    for chunk_tokens in (0, 1):
+        found = llm.logits(ids, chunk_tokens=chunk_tokens)
+        assert relative_error(found, expected) < LOGITS_TOLERANCE
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_it_answers_sensibly_in_every_format(folder, device, format):
+    llm = nybble.LLM(folder, device=device, quantize=format)
+    assert format in [entry["format"] for entry in llm.explain()["formats"]]
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    answer = llm.chat(question, nybble.SamplingParams(temperature=0, max_tokens=12))[0].outputs[0]
+    assert "The capital of France is Paris" in answer.text
