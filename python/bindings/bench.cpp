@@ -47,6 +47,8 @@ nb::dict run_moe(const bench::MoeBench& moe, int64_t tokens, double bytes_per_se
   d["relative_error"] = result.relative_error;
   d["layers"] = result.layers;
   d["weight_copies"] = result.weight_copies;
+  d["weight_bytes"] = result.weight_bytes;
+  d["may_fit_cache"] = result.may_fit_cache;
   d["replays"] = result.replays;
   return d;
 }

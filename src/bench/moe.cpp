@@ -71,17 +71,23 @@ int64_t bytes_per_expert(const MoeParameters& weights) {
   return bytes;
 }
 
+int64_t total_bytes(const std::vector<MoeParameters>& copies) {
+  return std::ssize(copies) * copies[0].up.shape()[0] * bytes_per_expert(copies[0]);
+}
+
+int64_t bytes_beyond_cache(DeviceKind device) {
+  return device == DeviceKind::cuda ? 3'000'000'000 : 1'000'000'000;
+}
+
 std::vector<MoeParameters> weight_copies(const MoeShape& shape, Format format, DeviceKind device) {
   if (std::min({shape.hidden, shape.intermediate, shape.experts}) < 1) {
     throw Error("shape: expected positive sizes, found " +
                 to_string(Shape{shape.hidden, shape.intermediate, shape.experts}));
   }
-  const double wanted_bytes = device == DeviceKind::cuda ? 3e9 : 1e9;
   std::vector<MoeParameters> copies;
-  for (double bytes = 0; bytes < wanted_bytes && copies.size() < kLargeBatchLayers;) {
+  do {
     copies.push_back(random_weights(shape, format, 16 * copies.size()));
-    bytes += static_cast<double>(bytes_per_expert(copies.back())) * shape.experts;
-  }
+  } while (total_bytes(copies) < bytes_beyond_cache(device) && copies.size() < kLargeBatchLayers);
   return copies;
 }
 
@@ -126,9 +132,9 @@ MoeBench::MoeBench(const MoeShape& shape, Format format, const std::string& devi
       dtype_(context_.info().kind == DeviceKind::cuda ? DType::bf16 : DType::f32),
       copies_(weight_copies(shape, format, context_.info().kind)),
       program_(build_program(shape, copies_, dtype_, options)) {
-  const double bytes = static_cast<double>(bytes_per_expert(copies_[0])) * shape.experts;
-  if (bytes > static_cast<double>(context_.free_bytes())) {
-    throw Error("the layer takes " + std::to_string(std::llround(bytes / 1e6)) + " MB, but " +
+  // The library would refuse too, but only after the reference below had been tried.
+  if (const int64_t bytes = total_bytes(copies_); bytes > context_.free_bytes()) {
+    throw Error("the weights take " + std::to_string(bytes / 1'000'000) + " MB, but " +
                 std::to_string(context_.free_bytes() / 1'000'000) + " MB are free");
   }
   for (uint32_t i = 0; i < kProbes; ++i) {
@@ -145,7 +151,9 @@ MoeResult MoeBench::run(int64_t tokens, double read_bytes_per_second) const {
                 std::to_string(tokens));
   }
   MoeResult result{.layers = tokens > kLargestSmallBatch ? kLargeBatchLayers : kLayers,
-                   .weight_copies = static_cast<int>(copies_.size())};
+                   .weight_copies = static_cast<int>(copies_.size()),
+                   .weight_bytes = total_bytes(copies_)};
+  result.may_fit_cache = result.weight_bytes < bytes_beyond_cache(context_.info().kind);
 
   const auto plant_probes = [&](const Tensor& batch, Tensor Probe::* part) {
     const std::vector<int64_t> rows = probe_rows(tokens);
@@ -172,13 +180,16 @@ MoeResult MoeBench::run(int64_t tokens, double read_bytes_per_second) const {
   const double flops = (shape_.gated ? 6.0 : 4.0) * static_cast<double>(tokens * shape_.top_k) *
                        static_cast<double>(shape_.hidden * shape_.intermediate);
   const double read_seconds = result.bytes / read_bytes_per_second;
-  const double compute_seconds = flops / context_.info().flops_per_second;
-  const double floor_seconds = std::max(read_seconds, compute_seconds);
-  result.floor_microseconds = 1e6 * floor_seconds;
+  // A GPU's nominal rate is its peak. A CPU's is only a guess, and so bounds nothing.
+  const DeviceInfo device = context_.info();
+  const double compute_seconds =
+      device.kind == DeviceKind::cuda ? flops / device.flops_per_second : 0;
+  result.floor_microseconds = 1e6 * std::max(read_seconds, compute_seconds);
   result.compute_bound = compute_seconds > read_seconds;
 
+  const double layer_seconds = std::max(read_seconds, flops / device.flops_per_second);
   result.replays =
-      static_cast<int>(std::clamp(kSecondsPerTiming / (floor_seconds * result.layers), 3.0, 21.0));
+      static_cast<int>(std::clamp(kSecondsPerTiming / (layer_seconds * result.layers), 3.0, 21.0));
   const Timing timing = program_.time(inputs, result.replays);
   result.microseconds = 1e6 * median(timing.seconds) / result.layers;
   result.relative_error = relative_error(to_host(timing.outputs[0]).to(DType::f32));

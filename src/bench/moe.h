@@ -28,7 +28,7 @@ struct MoeResult {
   std::string kernel;
   std::string plan;
   double microseconds = 0;  // The median over the replays.
-  // The time to read `bytes`, or to do the arithmetic at the device's nominal rate if that is more.
+  // The time to read `bytes`, or to do the arithmetic at a GPU's peak rate if that is more.
   double floor_microseconds = 0;
   bool compute_bound = false;
   double experts_touched = 0;  // Distinct ones; the mean over the layers.
@@ -36,6 +36,8 @@ struct MoeResult {
   double relative_error = 0;   // L2, of the first, middle and last token of the first layer.
   int layers = 0;
   int weight_copies = 0;
+  int64_t weight_bytes = 0;    // Of all copies.
+  bool may_fit_cache = false;  // The shape is so small that the floor does not bind.
   int replays = 0;
 };
 

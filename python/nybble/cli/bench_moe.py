@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import signal
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -57,7 +56,7 @@ def bench_moe(
     shapes: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[SHAPE]...",
+            metavar="SHAPE",
             help=f"{', '.join(_NAMED_SHAPES)}; a model; or hidden x intermediate x experts x top-k,"
             " as in 2048x768x128x8, 2688x1856x128x6:relu2 or 512x512x8x2:swiglu+bias.",
         ),
@@ -86,14 +85,14 @@ def bench_moe(
 
     info, bandwidth = _native.measure_device(setup["device"], setup["threads"])
     if not as_json:
-        flops = info["nominal_flops_per_second"]
-        print(
-            f"{device_name(info)}: reads {size(bandwidth)}/s, nominally {flops / 1e12:.4g} TFLOP/s"
-        )
+        rates = f"reads {size(bandwidth)}/s"
+        if info["kind"] == "cuda":
+            rates += f", peak {info['nominal_flops_per_second'] / 1e12:,.0f} TFLOP/s"
+        print(f"{device_name(info)}: {rates}")
     results = []
     for name, shape in found.items():
         for format in names:
-            cells = list(_measure(shape, format, counts, bandwidth, setup))
+            cells = _measure(shape, format, counts, bandwidth, setup)
             case = {"shape": name, **dataclasses.asdict(shape), "format": format}
             results += [case | cell for cell in cells]
             if not as_json:
@@ -105,11 +104,10 @@ def bench_moe(
 
 def _measure(
     shape: MoeShape, format: str, counts: list[int], bandwidth: float, setup: dict[str, Any]
-) -> Iterator[dict[str, Any]]:
+) -> list[dict[str, Any]]:
     gated = "glu" in shape.activation
     bench = _native.MoeBench(**dataclasses.asdict(shape), gated=gated, format=format, **setup)
-    for count in counts:
-        yield bench.run(count, bandwidth)
+    return [bench.run(count, bandwidth) for count in counts]
 
 
 def _print_cells(cells: list[dict[str, Any]]) -> None:
@@ -129,6 +127,9 @@ def _print_cells(cells: list[dict[str, Any]]) -> None:
             for cell in cells
         ),
     )
+    if cells[0]["may_fit_cache"]:
+        total = size(cells[0]["weight_bytes"])
+        print(f"All copies of these weights take only {total}, so caches may beat the floor.")
 
 
 def _token_counts(tokens: str) -> list[int]:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from nybble.llm import LLM, Prompt
     from nybble.sampling import SamplingParams
 
-_MAX_TOKENS = 2048
+_MAX_TOKENS = 1024
 _RANDOM_MAX_TOKENS = 64
 _RANDOM_PROMPT_TOKENS = 16
 
@@ -26,9 +26,7 @@ def run(
     model: arguments.Model,
     prompt: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[PROMPT]", help="Without it: chat, or read the prompt from a pipe."
-        ),
+        typer.Argument(metavar="PROMPT", help="Without it: chat, or read the prompt from a pipe."),
     ] = None,
     max_tokens: Annotated[
         int | None, typer.Option(help=f"The longest answer; by default {_MAX_TOKENS}.")
