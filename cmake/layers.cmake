@@ -17,9 +17,6 @@ target_link_options(nybble_self_contained INTERFACE -static-libstdc++
 # nybble_<last part of FOLDER>, then reads the folder's own layer.cmake, if it has one.
 function(nybble_layer folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${folder}/*.cpp)
-  if(NOT sources)
-    set(sources src/core/error.cpp)
-  endif()
   cmake_path(GET folder FILENAME name)
   add_library(nybble_${name} STATIC ${sources})
   target_link_libraries(nybble_${name} PUBLIC nybble_settings OpenMP::OpenMP_CXX)
