@@ -116,7 +116,7 @@ void add_shapes(Cases& cases, DType dtype) {
          .norm = true,
          .frequencies = head_size / 2});
   }
-  for (const int32_t group : {1, 3, 4, 5, 7, 8, 12, 16}) {
+  for (const int32_t group : {1, 3, 4, 5, 7, 8, 12, 16, 35}) {
     add(cases, dtype, {.name = "mixed steps", .op = shape(2 * group, 2, 64), .frequencies = 32});
   }
   AttentionOp op = shape(3, 1, 64);
