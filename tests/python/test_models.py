@@ -5,6 +5,9 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+
+import nybble
 from fixtures.models import (
     FAMILIES,
     LOGITS_TOLERANCE,
@@ -15,9 +18,6 @@ from fixtures.models import (
     tiny_model,
     token_ids,
 )
-from safetensors.torch import load_file, save_file
-
-import nybble
 
 IDS = token_ids(150)  # Crosses two pages of the cache.
 SLIDING = {"use_sliding_window": True, "sliding_window": 20}

@@ -1,9 +1,9 @@
 """A small published model, from the Hub or its cache."""
 
 import pytest
-from fixtures.models import LOGITS_TOLERANCE, reference_logits, relative_error
 
 import nybble
+from fixtures.models import LOGITS_TOLERANCE, reference_logits, relative_error
 from nybble.hub import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

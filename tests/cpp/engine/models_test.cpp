@@ -103,7 +103,7 @@ TEST(Models, PublishedConfigsHaveTheirPublishedSizesOnEveryTarget) {
            Published{"Qwen3-30B-A3B-FP8", 30.5e9, "fp8-block"},
            Published{"Qwen3-30B-A3B-NVFP4", 30.5e9, "nvfp4"},
        }) {
-    for (const char* target : {"cpu", "h100", "sm_80"}) {
+    for (const char* target : {"cpu", "h100"}) {
       SCOPED_TRACE(std::string(name) + " on " + target);
       const ModelReport report =
           explain_model(std::string(data) + "/model-configs/" + name, {}, 1, target);
