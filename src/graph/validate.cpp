@@ -19,6 +19,13 @@ bool fits(const WeightSlice& slice, int64_t columns) {
          slice.first_column <= matrix.columns - columns;
 }
 
+bool is_known(const Weight& weight) {
+  const Encoding& encoding = weight.encoding;
+  return weight.format <= Format::int4 && encoding.element <= Element::int4 &&
+         encoding.scale <= ScaleType::f32 && encoding.group >= 0 &&
+         (encoding.group == 0) == (encoding.scale == ScaleType::none);
+}
+
 // Follows which values exist at each point of a graph.
 class Scope {
  public:
@@ -45,6 +52,7 @@ void validate(const Weight& weight) {
   require(std::ranges::min(shape) > 0 && element_count(shape) > 0,
           "{}: expected a weight with no empty axis, found shape {}", weight.name,
           to_string(shape));
+  require(is_known(weight), "{}: unknown format or encoding", weight.name);
   const int64_t rows = weight.matrices * weight.rows;
   int64_t sliced = 0;
   for (const WeightSlice& slice : weight.slices) {
