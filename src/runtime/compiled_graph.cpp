@@ -19,10 +19,7 @@ ActivationMode resolve_activations(const CompileOptions& options, DeviceKind dev
   switch (options.activations) {
     case ActivationMode::automatic:
       return on_cpu && options.language_model ? ActivationMode::int8 : ActivationMode::full;
-    case ActivationMode::checkpoint:
-      require(!options.declares_activations,
-              "activations: 'checkpoint' is not implemented for a model that declares quantized "
-              "activations; use 'auto' or 'full'");
+    case ActivationMode::checkpoint:  // What it declares is in the graph, as quantize ops.
       return ActivationMode::full;
     default:
       require(options.activations == ActivationMode::full ||

@@ -13,8 +13,7 @@ namespace nybble {
 
 struct CompileOptions {
   ActivationMode activations = ActivationMode::automatic;
-  bool language_model = false;        // Lets `automatic` mean int8 on the CPU.
-  bool declares_activations = false;  // The checkpoint asks for quantized activations.
+  bool language_model = false;  // Lets `automatic` mean int8 on the CPU.
   KernelFilter filter;
   Sizes typical_sizes;  // The sizes that the weights' layouts are chosen for; by default all 1.
 };

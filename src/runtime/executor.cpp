@@ -80,6 +80,15 @@ struct Executor::State {
     instance.bind(addresses, resources.spare);
     return instance;
   }
+
+  // On the CPU a recording costs nothing, and its launches share one team of threads.
+  void submit(Stream stream, const std::function<void(Stream)>& enqueue) const {
+    if (compiled.device().kind == DeviceKind::cpu) {
+      backend->record(enqueue)->replay(stream);
+    } else {
+      enqueue(stream);
+    }
+  }
 };
 
 Executor::Executor(CompiledGraph compiled, std::shared_ptr<Backend> backend,
@@ -109,10 +118,8 @@ void Executor::allocate_state(const StateAmounts& units) {
 void Executor::reserve(const Sizes& sizes) { state_->make_room(compiled().schedule(sizes)); }
 
 void Executor::run(const Sizes& sizes, const Addresses& addresses, Stream stream) {
-  auto& instance = state_->bound_instance(sizes, addresses);
-  if (compiled().device().kind != DeviceKind::cpu) return instance.enqueue(stream);
-  // On the CPU a recording costs nothing, and its launches share one team of threads.
-  state_->backend->record([&](Stream on) { instance.enqueue(on); })->replay(stream);
+  Instance& instance = state_->bound_instance(sizes, addresses);
+  state_->submit(stream, [&](Stream on) { instance.enqueue(on); });
 }
 
 std::unique_ptr<Recording> Executor::record(const Sizes& sizes, const Addresses& addresses) {
@@ -134,12 +141,14 @@ std::vector<KernelRun> Executor::profile(const Sizes& sizes, const Addresses& ad
   std::vector<std::unique_ptr<Event>> events(2 * runs.size());
   std::ranges::generate(events, [&] { return state_->backend->make_event(); });
   size_t marked = 0;
-  state_->bound_instance(sizes, addresses).enqueue(stream, [&](const Instance::Step& step) {
+  const auto timed_launch = [&](const Instance::Step& step) {
     if (observe) observe(step.node, step.args);
     events[marked++]->mark(stream);
     state_->backend->run(step.launch, step.choice->plan, step.args);
     events[marked++]->mark(stream);
-  });
+  };
+  Instance& instance = state_->bound_instance(sizes, addresses);
+  state_->submit(stream, [&](Stream on) { instance.enqueue(on, timed_launch); });
   state_->backend->synchronize(stream);
   for (size_t i = 0; i < runs.size(); ++i) {
     runs[i].seconds = events[2 * i + 1]->seconds_since(*events[2 * i]);

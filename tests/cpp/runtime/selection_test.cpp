@@ -99,9 +99,6 @@ TEST(Activations, ResolveByDeviceOrAreRefusedByName) {
   EXPECT_EQ(resolved(DeviceKind::cpu, {.activations = checkpoint}), full);
   EXPECT_REFUSED(resolved(DeviceKind::cuda, {.activations = int8}), "'int8'", "cuda");
   EXPECT_REFUSED(resolved(DeviceKind::cpu, {.activations = fp8}), "'fp8'");
-  EXPECT_REFUSED(
-      resolved(DeviceKind::cpu, {.activations = checkpoint, .declares_activations = true}),
-      "'checkpoint'");
 }
 
 TEST(Explain, PlansForAGpuWithoutOneAndCountsATiedWeightOnce) {
