@@ -30,10 +30,10 @@ class BlockFp8 final : public Dialect {
         excluded_(
             section[section.has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert"]) {}
 
-  // The list may give only the end of a name, as "gate" for every router.
+  // The list may give any run of a name's parts, as "gate" for every router.
   std::vector<Scheme> schemes(const std::string& module) const override {
     for (size_t start = 0;; ++start) {
-      if (excluded_.matches(std::string_view(module).substr(start))) return {};
+      if (excluded_.matches_or_parent(std::string_view(module).substr(start))) return {};
       start = module.find('.', start);
       if (start == std::string::npos) return {scheme_};
     }

@@ -16,8 +16,9 @@
 namespace nybble {
 namespace {
 
-// A fault maps the cached pages of its whole window of this size, so whole windows are released.
-constexpr uintptr_t kFaultWindow = 64 << 10;
+// One fault may map all the cached pages under its page table, also those that were released
+// before. So whole windows of that size are released.
+constexpr uintptr_t kFaultWindow = 2 << 20;
 
 class OpenFile {
  public:

@@ -90,19 +90,19 @@ class ModelOpt final : public Dialect {
       scheme.names_module = name == module;
       return {scheme};
     }
-    if (base_) return base_->schemes(module);
     // Stacked experts are parameters of one module, which is what the list names.
     const std::string_view parent = parent_of(module);
     const bool is_excluded =
         excluded_.matches(module) || (parent.ends_with("experts") && excluded_.names(parent));
-    if (!everywhere_ || is_excluded) return {};
-    return {*everywhere_};
+    std::vector<Scheme> found = base_ ? base_->schemes(module) : std::vector<Scheme>();
+    if (everywhere_ && !is_excluded) found.insert(found.begin(), *everywhere_);
+    return found;
   }
 
   StoredMatrix locate(const TensorMap& tensors, const MatrixRef& matrix,
                       const Scheme& scheme) const override {
     const std::string scales = sibling_of(matrix.name, "weight_scale");
-    if (base_ && !tensors.contains(scales)) return base_->locate(tensors, matrix, scheme);
+    if (base_ && scheme.format == Format::fp8_block) return base_->locate(tensors, matrix, scheme);
     StoredMatrix stored = scheme.format == Format::int4
                               ? locate_row_pairs(tensors, matrix, scheme)
                               : locate_codes(tensors, matrix.name, matrix, scheme);

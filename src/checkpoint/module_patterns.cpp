@@ -1,3 +1,6 @@
+// libstdc++ recurses through a pattern's states, so their number bounds the stack.
+#define _GLIBCXX_REGEX_STATE_LIMIT 4096
+
 #include "checkpoint/module_patterns.h"
 
 #include <fnmatch.h>
@@ -34,7 +37,7 @@ ModulePatterns::ModulePatterns(const Json& list) {
       try {
         regexes_.push_back(std::make_shared<Regex>(pattern.substr(3), kSyntax));
       } catch (const std::regex_error&) {
-        item.refuse("a regular expression without flags, look-behind or back-references");
+        item.refuse("a short regular expression without flags, look-behind or back-references");
       }
     } else if (pattern.find_first_of("*?[") != std::string::npos) {
       globs_.push_back(pattern);

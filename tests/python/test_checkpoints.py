@@ -1,6 +1,9 @@
 """Checkpoints from the real exporters give the logits of their dequantized weights."""
 
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,7 +11,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from safetensors.numpy import load_file
 
 import nybble
-from fixtures.dequantize import dequantized_logits
+from fixtures.dequantize import dequantized_model
 from fixtures.exporters import (
     edit_json,
     edit_tensors,
@@ -20,6 +23,8 @@ from fixtures.exporters import (
 from fixtures.models import (
     FAMILIES,
     LOGITS_TOLERANCE,
+    clearly_routed_ids,
+    logits_of,
     reference_logits,
     relative_error,
     save_tiny_model,
@@ -60,8 +65,9 @@ def logits(folder, device, ids=IDS, activations="full"):
 
 
 def assert_matches(folder, device):
-    error = relative_error(logits(folder, device), dequantized_logits(folder, IDS))
-    assert error < LOGITS_TOLERANCE
+    model = dequantized_model(folder)
+    ids = clearly_routed_ids(model)
+    assert relative_error(logits(folder, device, ids), logits_of(model, ids)) < LOGITS_TOLERANCE
 
 
 def stored_types(folder, *modules):
@@ -196,16 +202,18 @@ def test_an_expert_without_an_input_scale_runs_on_16_bit_activations(scale, devi
     export_modelopt(tmp_path, "qwen3_moe", modelopt_recipe("NVFP4_DEFAULT_CFG"), num_experts=8)
     edit_tensors(tmp_path, spoil)
     assert_matches(tmp_path, device)
+    with pytest.raises(nybble.Error, match="experts"):
+        logits(tmp_path, device, activations="checkpoint")
 
 
-def test_a_missing_input_scale_is_reported_when_it_is_needed(tmp_path, capfd):
+def test_a_missing_input_scale_is_reported_when_it_is_needed(tmp_path, caplog):
     name = "model.layers.1.mlp.down_proj.input_scale"
     export_modelopt(tmp_path, "llama", modelopt_recipe("FP8_DEFAULT_CFG"))
     expected = logits(tmp_path, "cpu")
     declared_error = relative_error(logits(tmp_path, "cpu", activations="checkpoint"), expected)
     edit_tensors(tmp_path, lambda tensors: tensors.pop(name))
     found = logits(tmp_path, "cpu", activations="checkpoint")
-    assert f"{name} is missing" in capfd.readouterr().err
+    assert f"{name} is missing" in caplog.text
     assert 0 < relative_error(found, expected) < 1.25 * declared_error
 
 
@@ -223,3 +231,16 @@ def test_golden_checkpoints(name, device, data):
     expected = load_file(f"{folder}.expected.safetensors")
     found = logits(folder, device, expected["input_ids"])
     assert relative_error(found, expected["logits"]) < LOGITS_TOLERANCE
+
+
+def test_loading_keeps_no_copy_of_the_file_in_memory(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 1536, "num_hidden_layers": 24}
+    weights = save_tiny_model(tmp_path, "llama", **sizes) / "model.safetensors"
+    script = (
+        "import nybble, pathlib, sys;"
+        "llm = nybble.LLM(sys.argv[1], 'cpu', 'nvfp4', threads=2, max_model_len=64);"
+        "print(pathlib.Path('/proc/self/status').read_text())"
+    )
+    status = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
+    peak, final = (int(re.search(rf"{key}:\s*(\d+) kB", status)[1]) for key in ("VmHWM", "VmRSS"))
+    assert (peak - final) * 1024 < 0.15 * weights.stat().st_size

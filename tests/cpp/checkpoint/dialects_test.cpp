@@ -131,6 +131,7 @@ TEST(Dialects, SchemesOutsideOurFormatsAreRefusedWithTheReason) {
       {R"({"quant_algo":"NVFP4_SVD"})", "low-rank"},
       {R"({"quant_algo":"NVFP4","kv_cache_quant_algo":"FP2"})", "kv_cache_quant_algo"},
       {R"({"quant_algo":"NVFP4","ignore":["re:("]})", "regular expression"},
+      {R"({"quant_algo":"NVFP4","ignore":["re:(a?){30000}"]})", "short regular expression"},
       {R"({"quant_method":"gptq"})", "found \"gptq\""},
       {R"({"quant_method":"fp8","fmt":"e5m2"})", "e4m3"},
       {R"({"quant_method":"fp8","weight_block_size":[128,0]})", "weight_block_size[1]"},
