@@ -97,8 +97,8 @@ float unpack_code(const std::byte* codes, int64_t row, int64_t column) {
   const auto unit = load<Unit<kElement>>(codes, column / kUnitColumns * kPanelRows + row);
   if (kElement == Element::f32) return float_from_bits(unit);
   if (kElement == Element::f16) return decode_f16(unit);
-  if (kElement == Element::bf16) return decode_bf16(unit);
   const int64_t place = column % kUnitColumns;
+  if (kElement == Element::bf16) return decode_bf16(unit >> 16 * place);
   const uint32_t sign_bit = is_integer(kElement) ? 1U << (bits_per_code(kElement) - 1) : 0;
   return decode_element(kElement, (unit >> (place % 4 * 8 + place / 4 * 4)) ^ sign_bit);
 }

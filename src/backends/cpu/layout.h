@@ -7,7 +7,7 @@
 //     for each block of 32 columns   codes [units][32 rows]
 //   row scales [32]
 //
-// A unit is one code of a float type, or a 32-bit word of the codes that meet integer dot products.
+// A unit is a 32-bit word of codes, except that e4m3 and f16, which the hardware widens, go singly.
 // Integer codes have their sign bit flipped, which makes them unsigned. In a word of 4-bit codes,
 // the low nibbles are its first four columns and the high nibbles its last four. NVFP4's two
 // groups in a block put both their scales before it.
@@ -37,7 +37,7 @@ constexpr bool has_integer_dot(Element element) {
 }
 
 constexpr int64_t unit_bytes(Element element) {
-  return has_integer_dot(element) ? 4 : bits_per_code(element) / 8;
+  return element == Element::e4m3 || element == Element::f16 ? bits_per_code(element) / 8 : 4;
 }
 
 constexpr int64_t block_bytes(Element element) {

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "backends/cpu/layout.h"
+#include "graph/ops/attention.h"
 #include "nybble/options.h"
 
 namespace nybble::cpu {
@@ -64,8 +65,8 @@ struct PanelTask {
 // The queries that go through the cache together.
 constexpr int64_t kTileQueries = 32;
 
-// One head's part of a page holds bf16 values [token][head_size], then keys [head_size][token]: in
-// both products, a lane is an output. A query's partial result holds the weighted sum of values,
+// One head's part of a page holds bf16 keys [size / 2][token][2], then values [token / 2][size][2]:
+// in both products, a lane is an output. A query's partial result holds the weighted sum of values,
 // padded to whole vectors, then its largest score and the sum of its weights.
 struct HeadShape {
   int64_t size = 0;
@@ -74,6 +75,7 @@ struct HeadShape {
   int64_t window = 0;
   float scale = 1;
 
+  int64_t page_part() const { return 2 * kPageTokens * size; }
   int64_t largest_index() const { return (size + 31) / 32 * 32; }
   int64_t total_index() const { return largest_index() + 1; }
   int64_t partial_stride() const { return largest_index() + 16; }
@@ -83,12 +85,15 @@ struct HeadShape {
   }
 };
 
-// Consecutive queries of one key head, numbered position * group + head, against some positions.
+// Consecutive queries, numbered position * group + head, against some positions, for each of some
+// key heads. The addresses are the first key head's.
 struct AttendTask {
+  int64_t kv_heads;
+  int64_t queries_per_kv_head;  // From one's queries and partial results to the next one's.
   const float* queries;
   int64_t first_query;
   int64_t query_count;
-  const uint16_t* cache;  // The head's part of page 0.
+  const uint16_t* cache;  // In page 0.
   const int32_t* pages;
   int64_t first_key;
   int64_t end_key;

@@ -18,8 +18,8 @@ namespace {
 // A small batch is split along its context until it has about this many tasks. The number of
 // threads plays no part, or it would change the bits.
 constexpr int64_t kWantedTasks = 128;
-constexpr int64_t kMinPartPages = 8;
-constexpr int64_t kPrologueRows = 32;
+constexpr int64_t kMinPartPages = 4;
+constexpr int64_t kTasksPerThread = 4;
 // A sine and a cosine cost as much as this many cheap operations.
 constexpr int64_t kTurnCost = 32;
 
@@ -66,22 +66,19 @@ class Step {
     for_each_row(threads, a_.rows, kTurnCost * a_.rotation.frequencies, [&](int64_t row) {
       a_.rotation.find_turns(position(row), weight(args_, AttentionOp::kFrequencies), turns(row));
     });
-    const int64_t runs = ceil_div(a_.rows, kPrologueRows);
-    parallel_for(threads, a_.op.kv_heads * runs, [&](int64_t task) {
-      const int64_t first = task % runs * kPrologueRows;
-      for (int64_t row = first; row < std::min(first + kPrologueRows, a_.rows); ++row) {
-        prepare(task / runs, row);
-      }
-    });
+    const int64_t kv_heads = a_.op.kv_heads;
+    parallel_for(threads, a_.rows * kv_heads,
+                 [&](int64_t task) { prepare(task % kv_heads, task / kv_heads); });
 
     const std::span<const QueryTile> tiles = cut_tiles();
     const int64_t count = std::ssize(tiles);
     int64_t parts = 1;
     for (const QueryTile& tile : tiles) parts = std::max(parts, tile.parts);
-    parallel_for(threads, a_.op.kv_heads * count * parts, [&](int64_t task) {
-      attend(task / parts / count, tiles[task / parts % count], task % parts);
+    const int64_t run = kv_heads_per_task(count * parts);
+    parallel_for(threads, kv_heads / run * count * parts, [&](int64_t task) {
+      attend(task / parts / count * run, run, tiles[task / parts % count], task % parts);
     });
-    parallel_for(threads, a_.op.kv_heads * count,
+    parallel_for(threads, kv_heads * count,
                  [&](int64_t task) { merge(task / count, tiles[task % count]); });
   }
 
@@ -94,7 +91,7 @@ class Step {
   }
   float* turns(int64_t row) const { return a_.turns.in(args_) + row * a_.rotation.turn_floats(); }
   uint16_t* cache(int64_t kv_head) const {
-    return static_cast<uint16_t*>(args_.state) + kv_head * 2 * kPageTokens * a_.head.size;
+    return static_cast<uint16_t*>(args_.state) + kv_head * a_.head.page_part();
   }
   float* query(int64_t kv_head, int64_t index) const {
     return a_.queries.in(args_) + (kv_head * a_.rows * a_.head.group + index) * a_.head.size;
@@ -140,10 +137,11 @@ class Step {
     const int64_t slot = position(row) % kPageTokens;
     uint16_t* page =
         cache(kv_head) + pages(sequence)[position(row) / kPageTokens] * a_.head.page_stride;
-#pragma omp simd
+    uint16_t* keys = page + 2 * slot;
+    uint16_t* values = page + (kPageTokens + slot / 2 * 2) * size + slot % 2;
     for (int64_t i = 0; i < size; ++i) {
-      page[slot * size + i] = encode_bf16(value[i]);
-      page[(size + i) * kPageTokens + slot] = encode_bf16(key[i]);
+      keys[i / 2 * 2 * kPageTokens + i % 2] = encode_bf16(key[i]);
+      values[2 * i] = encode_bf16(value[i]);
     }
   }
 
@@ -169,9 +167,21 @@ class Step {
     return {a_.tiles.in(args_), end};
   }
 
-  void attend(int64_t kv_head, const QueryTile& tile, int64_t part) const {
+  // Decoding waits for memory, which streams faster when a task reads the neighbouring heads of
+  // each page. Prefill gains more from keeping one head in the core's cache.
+  int64_t kv_heads_per_task(int64_t tile_parts) const {
+    if (a_.rows > a_.sequences) return 1;
+    int64_t run = std::clamp<int64_t>(
+        a_.op.kv_heads * tile_parts / (kTasksPerThread * a_.cores.threads), 1, a_.op.kv_heads);
+    while (a_.op.kv_heads % run != 0) --run;
+    return run;
+  }
+
+  void attend(int64_t kv_head, int64_t kv_heads, const QueryTile& tile, int64_t part) const {
     if (part >= tile.parts) return;
-    a_.cores.routines->attend(a_.head, {.queries = query(kv_head, tile.index),
+    a_.cores.routines->attend(a_.head, {.kv_heads = kv_heads,
+                                        .queries_per_kv_head = a_.rows * a_.head.group,
+                                        .queries = query(kv_head, tile.index),
                                         .first_query = tile.first_query,
                                         .query_count = tile.count,
                                         .cache = cache(kv_head),
@@ -209,8 +219,9 @@ class Step {
 
 }  // namespace
 
-Plan plan_attention(const Problem& problem, const InstructionSet& set) {
+PlanOrRejection plan_attention(const Problem& problem, const InstructionSet& set) {
   const auto op = problem.node.as<AttentionOp>();
+  if (op.head_size % 2 != 0) return Rejection{text("the head size {} is odd", op.head_size)};
   const Shape& table = problem.inputs[AttentionOp::kPageTable].shape;
   Attention a{.cores = cores_of(problem, set),
               .op = op,

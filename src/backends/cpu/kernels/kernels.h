@@ -14,7 +14,7 @@ namespace nybble::cpu {
 
 // A kernel with inner loops in `Routines` is offered once per instruction set.
 Plan plan_activate(const Problem& problem, const InstructionSet& set);
-Plan plan_attention(const Problem& problem, const InstructionSet& set);
+PlanOrRejection plan_attention(const Problem& problem, const InstructionSet& set);
 Plan plan_linear(const Problem& problem, const InstructionSet& set);
 Plan plan_moe(const Problem& problem, const InstructionSet& set);
 Plan plan_rms_norm(const Problem& problem, const InstructionSet& set);

@@ -7,51 +7,59 @@
 
 #include "backends/cpu/simd/decoders.h"
 #include "backends/cpu/simd/products.h"
-#include "graph/ops/attention.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::NYBBLE_SET {
 
-// sums [rows][width] += x [rows][depth] . matrix [depth][width]. The width is rounded up to whole
-// strips, and the extra sums hold anything.
+// sums [rows][width] += x [rows][depth] . matrix [depth / 2][stride][2]. The width is rounded up to
+// whole strips, and the extra sums hold anything.
 struct CacheProduct {
   const uint16_t* matrix;
-  int64_t matrix_stride;
+  int64_t stride;
   int64_t width;
   const float* x;
   int64_t x_stride;
-  int64_t rows;
   float* sums;
   int64_t sums_stride;
   const uint16_t* next_matrix;  // Fetched meanwhile.
-};
 
-template <int64_t kDepth>
-HWY_INLINE void multiply_cache_step(const CacheProduct& product, int64_t depth) {
-  const int64_t first = depth * product.matrix_stride;
-  for (int64_t lane = 0; lane < product.width; lane += kStripLanes) {
-    prefetch<2 * kDepth * kStripLanes>(product.next_matrix + first + kDepth * lane);
+  // With `kWhole`, the strip lies within the stride. A depth of several starts on an even one.
+  template <int64_t kDepth, bool kWhole>
+  HWY_INLINE void multiply_strip(int64_t depth, int64_t lane, int64_t rows) const {
+    prefetch<2 * kDepth * kStripLanes>(next_matrix + depth * stride + kDepth * lane);
+    const float* pairs = reinterpret_cast<const float*>(matrix) + (depth >> 1) * stride + lane;
     FloatStrip<kDepth> strip;
     NYBBLE_UNROLL
     for (int64_t v = 0; v < kStripVectors; ++v) {
+      const int64_t left = kWhole ? kLanes : stride - lane - v * kLanes;
       NYBBLE_UNROLL
       for (int64_t i = 0; i < kDepth; ++i) {
-        strip.weights[v][i] =
-            load_bf16(product.matrix + first + i * product.matrix_stride + lane + v * kLanes);
+        strip.weights[v][i] = widen_bf16(load_some(pairs + i / 2 * stride + v * kLanes, left),
+                                         kDepth == 1 ? depth % 2 : i % 2);
       }
       strip.scales[v] = splat(1);
     }
-    strip.accumulate(product.x + depth, product.x_stride, product.rows, product.sums + lane,
-                     product.sums_stride);
+    strip.accumulate(x + depth, x_stride, rows, sums + lane, sums_stride);
   }
-}
+};
 
-// Reads no row of the matrix outside [depth, end), since a weight of zero would not cancel a NaN.
-inline void multiply_cache(const CacheProduct product, int64_t depth, int64_t end) {
-  for (; depth + kStepColumns <= end; depth += kStepColumns) {
-    multiply_cache_step<kStepColumns>(product, depth);
+// Uses no depth outside [depth, end), since a weight of zero would not cancel a NaN.
+HWY_NOINLINE inline void multiply_cache(const CacheProduct product, int64_t depth, int64_t end,
+                                        int64_t rows) {
+  while (depth < end) {
+    int64_t lane = 0;
+    if (depth % 2 == 0 && depth + kStepColumns <= end) {
+      for (; lane < product.width && lane + kStripLanes <= product.stride; lane += kStripLanes) {
+        product.multiply_strip<kStepColumns, true>(depth, lane, rows);
+      }
+      if (lane < product.width) product.multiply_strip<kStepColumns, false>(depth, lane, rows);
+      depth += kStepColumns;
+    } else {
+      for (; lane < product.width; lane += kStripLanes)
+        product.multiply_strip<1, false>(depth, lane, rows);
+      ++depth;
+    }
   }
-  for (; depth < end; ++depth) multiply_cache_step<1>(product, depth);
 }
 
 // Turns one query's scores for a page into weights, zero outside [first, end).
@@ -86,37 +94,46 @@ inline void weigh_scores(const HeadShape& head, int64_t first, int64_t end, floa
   partial[head.total_index()] += hn::ReduceSum(kF32, totals);
 }
 
-inline void attend(const HeadShape& head, const AttendTask& task) {
+inline void attend_page(const HeadShape& head, const AttendTask& task, int64_t kv_head,
+                        int64_t page) {
+  const auto keys_of = [&](int64_t of_head, int64_t of_page) {
+    return task.cache + task.pages[of_page] * head.page_stride + of_head * head.page_part();
+  };
+  const int64_t start = page * kPageTokens;
+  const int64_t end = std::min(task.end_key - start, kPageTokens);
+  const uint16_t* keys = keys_of(kv_head, page);
+  const uint16_t* values = keys + head.page_part() / 2;
+  const uint16_t* next_keys = kv_head + 1 < task.kv_heads  ? keys_of(kv_head + 1, page)
+                              : start + end < task.end_key ? keys_of(0, page + 1)
+                                                           : values;
+  const float* queries = task.queries + kv_head * task.queries_per_kv_head * head.size;
   const int64_t stride = head.partial_stride();
-  std::fill_n(task.partials, task.query_count * stride, 0.0F);
-  for (int64_t query = 0; query < task.query_count; ++query) {
-    // Finite, so that a page with no visible key gives weights of zero, not NaN.
-    task.partials[query * stride + head.largest_index()] = std::numeric_limits<float>::lowest();
-  }
+  float* partials = task.partials + kv_head * task.queries_per_kv_head * stride;
 
-  alignas(kCacheLineBytes) float scores[kTileQueries * kPageTokens];
-  const int64_t last_page = (task.end_key - 1) / kPageTokens;
-  for (int64_t page = task.first_key / kPageTokens; page <= last_page; ++page) {
-    const int64_t start = page * kPageTokens;
-    const int64_t end = std::min(task.end_key - start, kPageTokens);
-    const uint16_t* values = task.cache + task.pages[page] * head.page_stride;
-    const uint16_t* next =
-        task.cache + task.pages[std::min(page + 1, last_page)] * head.page_stride;
-    const int64_t keys_offset = kPageTokens * head.size;
-
-    std::fill_n(scores, task.query_count * kPageTokens, 0.0F);
-    multiply_cache({values + keys_offset, kPageTokens, end, task.queries, head.size,
-                    task.query_count, scores, kPageTokens, values},
-                   0, head.size);
+  if (start <= task.first_key) {
+    std::fill_n(partials, task.query_count * stride, 0.0F);
     for (int64_t query = 0; query < task.query_count; ++query) {
-      const int64_t position = (task.first_query + query) / head.group;
-      weigh_scores(head, head.first_visible(position) - start, position + 1 - start,
-                   scores + query * kPageTokens, task.partials + query * stride);
+      // Finite, so that a page with no visible key gives weights of zero, not NaN.
+      partials[query * stride + head.largest_index()] = std::numeric_limits<float>::lowest();
     }
-    // The last row of values may be read past its end, where the keys lie.
-    multiply_cache({values, head.size, head.size, scores, kPageTokens, task.query_count,
-                    task.partials, stride, next + keys_offset},
-                   std::max<int64_t>(task.first_key - start, 0), end);
+  }
+  alignas(kCacheLineBytes) float scores[kTileQueries * kPageTokens];
+  std::fill_n(scores, task.query_count * kPageTokens, 0.0F);
+  multiply_cache({keys, kPageTokens, end, queries, head.size, scores, kPageTokens, values}, 0,
+                 head.size, task.query_count);
+  for (int64_t query = 0; query < task.query_count; ++query) {
+    const int64_t position = (task.first_query + query) / head.group;
+    weigh_scores(head, head.first_visible(position) - start, position + 1 - start,
+                 scores + query * kPageTokens, partials + query * stride);
+  }
+  multiply_cache({values, head.size, head.size, scores, kPageTokens, partials, stride, next_keys},
+                 std::max<int64_t>(task.first_key - start, 0), end, task.query_count);
+}
+
+inline void attend(const HeadShape& head, const AttendTask& task) {
+  for (int64_t page = task.first_key / kPageTokens; page * kPageTokens < task.end_key; ++page) {
+    for (int64_t kv_head = 0; kv_head < task.kv_heads; ++kv_head)
+      attend_page(head, task, kv_head, page);
   }
 }
 

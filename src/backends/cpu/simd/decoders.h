@@ -19,8 +19,10 @@ HWY_INLINE Floats load_e4m3(const std::byte* from) {
   return hn::PromoteTo(kF32, hn::BitCast(kNarrow<hwy::float16_t>, bits));
 }
 
-HWY_INLINE Floats load_bf16(const void* from) {
-  return hn::PromoteTo(kF32, hn::BitCast(kNarrow<hwy::bfloat16_t>, load_narrow<uint16_t>(from)));
+// One of the two bf16 values in each lane.
+HWY_INLINE Floats widen_bf16(Floats pairs, int64_t half) {
+  const auto bits = hn::BitCast(kU32, pairs);
+  return hn::BitCast(kF32, half == 0 ? hn::ShiftLeft<16>(bits) : bits & hn::Set(kU32, 0xFFFF0000));
 }
 
 // The smallest e8m0 scale, 2^-127, is subnormal and counts as zero.
@@ -79,7 +81,7 @@ HWY_INLINE Floats load_column(const std::byte* codes, int64_t column, int64_t ro
     const auto bits = load_narrow<uint16_t>(unit_at<kElement>(codes, column, row));
     return hn::PromoteTo(kF32, hn::BitCast(kNarrow<hwy::float16_t>, bits));
   } else if constexpr (kElement == Element::bf16) {
-    return load_bf16(unit_at<kElement>(codes, column, row));
+    return widen_bf16(load_narrow<float>(unit_at<kElement>(codes, column / 2, row)), column % 2);
   } else if constexpr (kElement == Element::e4m3) {
     return load_e4m3(unit_at<kElement>(codes, column, row));
   } else if constexpr (kElement == Element::e2m1 && kLanes == 16) {
