@@ -176,8 +176,9 @@ def build(targets: Sequence[str]) -> None:
     """Builds the targets, or everything. CUDA code is compiled for this machine's GPU alone."""
     architecture = "90a-real" if _gpu_capabilities() <= {"9.0"} else "80"
     options = [
-        *("-DNYBBLE_TESTS=ON", f"-DNYBBLE_CUDA={'ON' if NVCC.exists() else 'OFF'}"),
-        *(f"-DNYBBLE_CUDA_ARCHITECTURES={architecture}", f"-DPython_EXECUTABLE={PYTHON}"),
+        "-DNYBBLE_TESTS=ON",
+        f"-DPython_EXECUTABLE={PYTHON}",
+        f"-DNYBBLE_CUDA_ARCHITECTURES={architecture}" if NVCC.exists() else "-DNYBBLE_CUDA=OFF",
     ]
 
     def configure() -> None:

@@ -115,11 +115,11 @@ class _Repository:
         # The second round fetches the shards, which only the index names.
         for _ in range(2):
             missing = self._missing(snapshot, listing)
-            for number, file in enumerate(missing, start=1):
-                if file not in listing:
-                    raise Error(f"{self._name}: {_INDEX} names {file}, which the Hub does not have")
-                if file.endswith(".safetensors"):
-                    _log.info("downloading %s: %s (%d/%d)", self._name, file, number, len(missing))
+            if absent := set(missing).difference(listing):
+                raise Error(f"{self._name}: {_INDEX} names {min(absent)}, which the Hub lacks")
+            if shards := sum(file.endswith(".safetensors") for file in missing):
+                _log.info("downloading the weights of %s (files: %d)", self._name, shards)
+            for file in missing:
                 self._download_file(file, snapshot.name)
         self._write_listing(snapshot, listing)
         return snapshot

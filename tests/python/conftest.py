@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import nybble
+from fixtures.scripted import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,3 +25,9 @@ def data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("needs the outside data that NYBBLE_TEST_DATA names")
     return Path(folder)
+
+
+@pytest.fixture
+def scripted_model(tmp_path):
+    """A model folder with known answers, which the test may change."""
+    return write_model(tmp_path / "model")
