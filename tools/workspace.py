@@ -90,14 +90,6 @@ def call(*command: object, to_stderr: bool = False) -> None:
     )
 
 
-def _gpu_capabilities() -> set[str]:
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    try:
-        return set(subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL).split())
-    except (OSError, subprocess.CalledProcessError):
-        return set()
-
-
 def has_gpu() -> bool:
     return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so.1").exists()
 
@@ -173,16 +165,16 @@ def prepare(*, cuda: bool = False, groups: Sequence[str] = ()) -> None:
 
 
 def build(targets: Sequence[str]) -> None:
-    """Builds the targets, or everything. CUDA code is compiled for this machine's GPU alone."""
-    architecture = "90a-real" if _gpu_capabilities() <= {"9.0"} else "80"
+    """Builds the targets, or everything."""
     options = [
         "-DNYBBLE_TESTS=ON",
         f"-DPython_EXECUTABLE={PYTHON}",
-        f"-DNYBBLE_CUDA_ARCHITECTURES={architecture}" if NVCC.exists() else "-DNYBBLE_CUDA=OFF",
+        f"-DNYBBLE_CUDA={'ON' if NVCC.exists() else 'OFF'}",
     ]
 
     def configure() -> None:
-        say("building" if NVCC.exists() else "building for the CPU only: there is no NVIDIA GPU")
+        where = "" if NVCC.exists() else " for the CPU only, as there is no NVIDIA GPU"
+        say(f"building{where}; the first time takes a few minutes")
         call("cmake", "--fresh", "--log-level=WARNING", "-B", BUILD, *options, to_stderr=True)
 
     with _exclusive():
