@@ -6,7 +6,8 @@ add_library(nybble SHARED $<TARGET_OBJECTS:nybble_api> $<TARGET_OBJECTS:nybble_c
                           $<TARGET_OBJECTS:nybble_formats> $<TARGET_OBJECTS:nybble_engine>)
 add_library(nybble::nybble ALIAS nybble)
 target_link_libraries(nybble PRIVATE nybble_api nybble_self_contained)
-target_link_options(nybble PRIVATE LINKER:--no-undefined)
+target_link_options(nybble PRIVATE LINKER:--no-undefined
+                    LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
 target_compile_features(nybble INTERFACE cxx_std_20)
 target_include_directories(nybble INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 

@@ -148,6 +148,8 @@ def prepare(*, cuda: bool = False, groups: Sequence[str] = ()) -> None:
     """Installs the toolchain, nybble's dependencies and the named groups of pyproject.toml."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         sys.exit(f"dev: needs Linux on x86-64, found {sys.platform} on {platform.machine()}")
+    if sys.version_info < (3, 10):  # noqa: UP036
+        sys.exit(f"dev: needs Python 3.10 or later, found {platform.python_version()}")
     with _exclusive():
         _discard_if_unsound(BOOTSTRAP, "installers")
         _update(BOOTSTRAP, "installers", _INSTALLERS, _install_installers)
