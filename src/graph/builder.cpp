@@ -150,7 +150,13 @@ Graph GraphBuilder::finish() {
   return std::exchange(graph_, {});
 }
 
-std::vector<ValueId> GraphBuilder::append(Node node) {
+std::vector<ValueId> GraphBuilder::append(const char* op_name, Attributes attributes,
+                                          std::vector<ValueId> inputs,
+                                          std::vector<WeightId> weights) {
+  Node node{.op = op_name,
+            .attributes = std::move(attributes),
+            .inputs = std::move(inputs),
+            .weights = std::move(weights)};
   const OpDefinition& op = find_op(node.op);
   pad(node.inputs, op.inputs.size());
   pad(node.weights, op.weights.size());

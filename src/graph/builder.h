@@ -2,6 +2,7 @@
 
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "graph/graph.h"
@@ -80,17 +81,15 @@ class GraphBuilder {
   template <class Op>
   std::vector<ValueId> node(const Op& op, std::vector<ValueId> inputs,
                             std::vector<WeightId> weights = {}) {
-    return append({.op = Op::kName,
-                   .attributes = to_attributes(op),
-                   .inputs = std::move(inputs),
-                   .weights = std::move(weights)});
+    return append(Op::kName, to_attributes(op), std::move(inputs), std::move(weights));
   }
 
   // Leaves the builder empty.
   Graph finish();
 
  private:
-  std::vector<ValueId> append(Node node);
+  std::vector<ValueId> append(const char* op_name, Attributes attributes,
+                              std::vector<ValueId> inputs, std::vector<WeightId> weights);
   void unify(WeightId& up, WeightId& gate);
 
   Graph graph_;
