@@ -136,6 +136,10 @@ NYBBLE_DEVICE uint64_t swizzled_tile(uint32_t address) {
   return address >> 4 | uint64_t{64} << 32 | uint64_t{1} << 62;
 }
 
+NYBBLE_DEVICE uint64_t advance_tile(uint64_t tile, uint32_t bytes) {
+  return tile >> 32 << 32 | (static_cast<uint32_t>(tile) + bytes / 16);
+}
+
 #define NYBBLE_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NYBBLE_SUMS_32 NYBBLE_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NYBBLE_SUMS_48 NYBBLE_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -158,8 +162,7 @@ NYBBLE_DEVICE uint64_t swizzled_tile(uint32_t address) {
 // Starts c [64, kColumns] += a [64, 16] b [kColumns, 16]^T. Each warp holds
 // 16 rows as for mma_bf16, with four sums per 8 columns.
 template <int kColumns>
-NYBBLE_DEVICE void wgmma_bf16(float (&c)[64], const uint32_t (&a)[4], uint32_t b_address) {
-  const uint64_t b = swizzled_tile(b_address);
+NYBBLE_DEVICE void wgmma_bf16(float (&c)[64], const uint32_t (&a)[4], uint64_t b) {
   NYBBLE_WGMMA(16);
   NYBBLE_WGMMA(32);
   NYBBLE_WGMMA(48);

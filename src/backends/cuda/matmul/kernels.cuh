@@ -11,11 +11,11 @@
 
 namespace nybble::cuda {
 
-// The few-token kernel. With a router it routes the tokens itself and writes one row per pair: the
-// first product reads one row per token and also weighs the pairs, the second reads one per pair.
+// The few-token kernel. For experts it routes the tokens and weighs the pairs itself, and both
+// products write one row per pair.
 void stream_linear(const ProductArgs& args, int tokens, Stream stream);
-void stream_experts(const ProductArgs& args, int tokens, const Router& router, bool second,
-                    Stream stream);
+void stream_experts(const ProductArgs& first, const ProductArgs& second, int tokens,
+                    const Router& router, Stream stream);
 
 // The wgmma kernel. For experts, row i of the output comes from row `x_rows[i]` of x, or from row i
 // if that is null.

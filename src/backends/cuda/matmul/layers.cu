@@ -79,8 +79,7 @@ void launch_moe(const Plan& chosen, const LaunchArgs& args) {
     tiled_experts(first, sorted.tiles, sorted.row_tokens, args.stream);
     tiled_experts(second, sorted.tiles, nullptr, args.stream);
   } else {
-    stream_experts(first, plan.tokens, router, false, args.stream);
-    stream_experts(second, plan.tokens, router, true, args.stream);
+    stream_experts(first, second, plan.tokens, router, args.stream);
   }
   combine_experts(router, sorted, expert_outputs, plan.tokens, plan.second.features,
                   static_cast<uint16_t*>(args.outputs[0]), args.stream);

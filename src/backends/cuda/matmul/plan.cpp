@@ -99,6 +99,34 @@ Fit fit_stream(Product& product, const Load& load, const Device& device) {
       std::max(read_microseconds(product, load, device), waves * cycles / kCyclesPerMicrosecond)};
 }
 
+// Sizes the rings of a chain of few-token kernels, which fit_stream left at two stages.
+//
+// A kernel should start beside the one before it, but two of its own blocks must not share a
+// multiprocessor while another idles, as happens when they start in the gaps that earlier kernels
+// leave. So it claims more than half of the shared memory, unless it fits beside a first product,
+// which leaves it exactly one place on each multiprocessor.
+void size_rings(Product& first, Product* second, const Device& device) {
+  const int64_t limit = device.shared_bytes_per_block - kStreamStaticBytes;
+  const int half = static_cast<int>(device.shared_bytes_per_block / 2);
+  const auto deepen = [&](Product& product, int64_t room) {
+    const int stage_bytes = kStreamWarps * product.stage_chunks * product.weights.chunk_bytes;
+    if (product.shared_bytes + stage_bytes <= room) {
+      ++product.stages;
+      product.shared_bytes += stage_bytes;
+    }
+    if (2 * product.blocks > device.processors || product.block_tokens > 1) {
+      product.shared_bytes = std::max(product.shared_bytes, half);
+    }
+  };
+  const int64_t beside = second == nullptr ? 0 : second->shared_bytes + 2 * kStreamStaticBytes;
+  if (std::max(first.shared_bytes, half) + beside <= limit) {
+    deepen(first, limit - beside);
+  } else {
+    deepen(first, limit);
+    if (second != nullptr) deepen(*second, limit);
+  }
+}
+
 Fit fit_tiled(Product& product, const Load& load, const Device& device) {
   if (device.architecture != 90) return {.refusal = "needs wgmma (sm_90)"};
   const PackedShape& weights = product.weights;
@@ -195,6 +223,7 @@ PlanOrRejection plan_linear(const Problem& problem) {
   MatmulPlan matmul = plan_first_product<LinearOp>(problem, plan);
   const Fit fit = fit_product(matmul.first, {.tokens = matmul.tokens}, problem.device);
   if (!fit.refusal.empty()) return Rejection{fit.refusal};
+  if (fit_product == fit_stream) size_rings(matmul.first, nullptr, problem.device);
   plan.microseconds = fit.microseconds;
   plan.summary = summarize(matmul.first);
   plan.set_parameters(matmul);
@@ -232,7 +261,9 @@ PlanOrRejection plan_moe(const Problem& problem) {
   workspace.hidden = reserve_rows(plan, pairs, matmul.first.features);
   workspace.expert_outputs = reserve_rows(plan, pairs, matmul.second.features);
   workspace.pair_weights = reserve(plan, pairs * 4);
-  if (fit_product == fit_tiled) {
+  if (fit_product == fit_stream) {
+    size_rings(matmul.first, &matmul.second, problem.device);
+  } else {
     const int64_t tiles = pairs / matmul.first.block_tokens + matmul.experts;
     workspace.pair_experts = reserve(plan, pairs * 4);
     workspace.pair_rows = reserve(plan, pairs * 4);

@@ -24,7 +24,7 @@ constexpr int kMaxExperts = 2048;
 
 // The few-token kernel.
 constexpr int kStreamWarps = 16;
-constexpr int kStreamMaxStages = 4;
+constexpr int kStreamMaxStages = 8;
 constexpr int kStreamMaxTokens = 16;       // Per thread block of a linear layer.
 constexpr int kStreamMaxRoutedTokens = 8;  // One tensor-core tile.
 constexpr int kStreamMaxPairs = 32;        // Of a token and an expert: one per lane.
@@ -35,13 +35,13 @@ constexpr int staged_row_bytes(int chunks) { return chunks * kChunkColumns * 2 +
 constexpr int stream_partial_bytes(int tokens) {
   return kStreamWarps * kPanelRows * round_up(tokens, 8) * 4;
 }
-constexpr int kStreamStaticBytes = 1024;
+constexpr int kStreamStaticBytes = 2048;
 
 // The wgmma kernel.
 constexpr int kTilePanels = 16;
 constexpr int kTileMaxTokens = 128;
 constexpr int kTiledMaxStages = 12;
-constexpr int kTiledStaticBytes = 12 * 1024;
+constexpr int kTiledStaticBytes = 13 * 1024;
 constexpr int kSwizzleBytes = 1024;
 constexpr int tiled_stage_bytes(int chunk_bytes, int tile_tokens, int stage_chunks) {
   return round_up(stage_chunks * (tile_tokens * kChunkColumns * 2 + kTilePanels * chunk_bytes),

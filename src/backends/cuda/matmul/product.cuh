@@ -24,8 +24,8 @@ struct ProductArgs {
   constexpr int x_columns() const { return round_up(product.columns, kRowAlignment); }
 
   NYBBLE_DEVICE const std::byte* panel(int matrix, int index) const {
-    return panels +
-           (int64_t{matrix} * product.weights.panels + index) * product.weights.panel_bytes;
+    const auto place = static_cast<uint32_t>(matrix * product.weights.panels + index);
+    return panels + uint64_t{place} * static_cast<uint32_t>(product.weights.panel_bytes);
   }
 
   // The output column of a panel's row g, or of row g + 8 if `upper`.
@@ -96,20 +96,32 @@ NYBBLE_DEVICE void activate_tiles(const Product& product, float (&values)[kTiles
   }
 }
 
-// Stores a lane's share of a tile, value by value. `rows` has the output row of its two tokens, or
-// -1.
+template <class Store>
+NYBBLE_DEVICE void for_each_output(const ProductArgs& args, int panel_index, int g,
+                                   const int (&rows)[2], const Store& store) {
+  const int feature = args.feature(panel_index, g, 0);
+  const bool upper = !args.product.gated && feature + 8 < args.out_columns;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (rows[i] < 0 || feature >= args.out_columns) continue;
+    const int64_t index = int64_t{rows[i]} * args.out_columns + feature;
+    store(index, i);
+    if (upper) store(index + 8, i + 2);
+  }
+}
+
+// Stores a lane's share of a tile, value by value. `rows` has the output rows of its two tokens, or
+// -1 for none.
 NYBBLE_DEVICE void store_tile(const ProductArgs& args, int panel_index, int g, const int (&rows)[2],
                               const float (&values)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int feature = args.feature(panel_index, g, i / 2);
-    if (rows[i % 2] < 0 || feature >= args.out_columns || (args.product.gated && i >= 2)) continue;
-    const int64_t index = int64_t{rows[i % 2]} * args.out_columns + feature;
-    if (args.out_dtype == DType::f32) {
+  if (args.out_dtype == DType::f32) {
+    for_each_output(args, panel_index, g, rows, [&](int64_t index, int i) {
       static_cast<float*>(args.out)[index] = values[i];
-    } else {
+    });
+  } else {
+    for_each_output(args, panel_index, g, rows, [&](int64_t index, int i) {
       static_cast<uint16_t*>(args.out)[index] = encode_bf16(values[i]);
-    }
+    });
   }
 }
 

@@ -14,25 +14,91 @@ namespace nybble::cuda {
 // more than a hundred cycles before its first load.
 class Divisor {
  public:
-  Divisor() = default;
-  explicit constexpr Divisor(uint32_t divisor)
-      : shift_(31 + static_cast<int>(std::bit_width(divisor - 1))),
+  explicit constexpr Divisor(int divisor)
+      : value_(divisor),
+        shift_(31 + static_cast<int>(std::bit_width(static_cast<uint32_t>(divisor) - 1))),
         multiplier_(static_cast<uint32_t>((uint64_t{1} << shift_) / divisor + 1)) {}
 
+  constexpr int value() const { return value_; }
   constexpr int quotient(int n) const {
     return static_cast<int>(uint64_t{static_cast<uint32_t>(n)} * multiplier_ >> shift_);
   }
 
  private:
-  int shift_ = 0;
-  uint32_t multiplier_ = 0;
+  int value_;
+  int shift_;
+  uint32_t multiplier_;
 };
 
-// Where part `index` starts when `total` items are cut into `parts` that differ by at most one.
-constexpr int share_start(int total, int parts, const Divisor& by_parts, int index) {
-  const int each = by_parts.quotient(total);
-  return index * each + by_parts.quotient(index * (total - each * parts));
-}
+// A thread block's panels, in the list of all groups' panels. A group is a matrix with its tokens.
+struct StreamShare {
+  int first_panel = 0;
+  int end_panel = 0;
+};
+
+// A warp's next chunk, and the number that it has left. A run is its chunks of one panel.
+struct StreamCursor {
+  int group = 0;
+  int panel = 0;
+  int chunk = 0;
+  int left = 0;
+
+  constexpr int run(int panel_chunks) const { return std::min(left, panel_chunks - chunk); }
+  constexpr void finish_run(int run, int group_panels) {
+    left -= run;
+    chunk = 0;
+    if (++panel == group_panels) {
+      panel = 0;
+      ++group;
+    }
+  }
+};
+
+// The few-token kernel's work: panels are cut evenly among blocks, and their chunks among warps.
+class StreamSchedule {
+ public:
+  constexpr StreamSchedule(int blocks, int warps, int panels, int chunks)
+      : by_blocks_(blocks), by_warps_(warps), by_panels_(panels), by_chunks_(chunks) {}
+
+  constexpr StreamShare share(int groups, int block) const {
+    const int panels = groups * by_panels_.value();
+    return {cut(panels, by_blocks_, block), cut(panels, by_blocks_, block + 1)};
+  }
+
+  constexpr bool has_group(const StreamShare& share, int group) const {
+    const int first = group * by_panels_.value();
+    return std::max(first, share.first_panel) <
+           std::min(first + by_panels_.value(), share.end_panel);
+  }
+
+  constexpr StreamCursor start(const StreamShare& share, int warp) const {
+    const int first = first_chunk(share, warp);
+    const int skipped = by_chunks_.quotient(first);
+    const int group = by_panels_.quotient(share.first_panel + skipped);
+    return {group, share.first_panel + skipped - group * by_panels_.value(),
+            first - skipped * by_chunks_.value(), first_chunk(share, warp + 1) - first};
+  }
+
+  // Whether the later warp `other` starts inside the panel that `warp` leaves unfinished.
+  constexpr bool continues(const StreamShare& share, int warp, int other) const {
+    const int chunks = by_chunks_.value();
+    const int panel_end = by_chunks_.quotient(first_chunk(share, warp + 1) + chunks - 1) * chunks;
+    return first_chunk(share, other) < panel_end;
+  }
+
+ private:
+  // Where part `index` starts when `total` is cut into parts that differ by at most one.
+  static constexpr int cut(int total, const Divisor& parts, int index) {
+    const int each = parts.quotient(total);
+    return index * each + parts.quotient(index * (total - each * parts.value()));
+  }
+
+  constexpr int first_chunk(const StreamShare& share, int warp) const {
+    return cut((share.end_panel - share.first_panel) * by_chunks_.value(), by_warps_, warp);
+  }
+
+  Divisor by_blocks_, by_warps_, by_panels_, by_chunks_;
+};
 
 // Rows [first, first + count) of the activations, which all meet one matrix.
 struct alignas(16) TokenTile {

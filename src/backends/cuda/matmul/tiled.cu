@@ -97,8 +97,7 @@ NYBBLE_DEVICE void produce(const TiledArgs& args, const Ring& ring, int warp) {
     const std::byte* weights = operands.panel(tile.matrix, first_panel);
     // A tile that is not full is most likely its expert's only one.
     const uint64_t policy =
-        cache_policy(args.tiles != nullptr && tile.count * 2 <= operands.product.block_tokens &&
-                     (operands.product.knob & 2) == 0);
+        cache_policy(args.tiles != nullptr && tile.count * 2 <= operands.product.block_tokens);
 
 #pragma unroll 1
     for (int chunk = 0; chunk < shape.chunks; chunk += ring.stage_chunks) {
@@ -140,61 +139,44 @@ NYBBLE_DEVICE void produce(const TiledArgs& args, const Ring& ring, int warp) {
 
 using Sums = float[kWarpPanels][kTileMaxTokens / 2];
 
-// While the tensor cores work on one of the warp's two panels, the other is decoded. No product is
-// left running at the end of a round: the compiler would hold its registers for the whole kernel.
+// The warpgroups take turns on the tensor cores while the others decode. No product is left running
+// at the end of a round: the compiler would not keep the next round's loads out of its registers.
 template <int kTokens, class Decoder>
 NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int chunks, int warp,
-                                 int lane, RingPosition& position, Sums& sums, int knob) {
-  static_assert(kWarpPanels == 2);
-  typename Decoder::Loaded loaded[kWarpPanels];
-  Fragment a[kWarpPanels][kChunkSteps];
-  uint32_t weights = 0;
-  uint32_t x = 0;
-  int left_in_stage = 0;
-
-  const auto load = [&] {
-    if (left_in_stage == 0) {
-      wait_for_phase(ring.full(position.stage), position.parity);
-      if ((knob & 1) == 0) fence_async_proxy();
-      left_in_stage = ring.stage_chunks;
-      weights = ring.panel(position.stage, warp * kWarpPanels);
-      x = ring.x(position.stage);
-    }
-    loaded[0] = decoder.load(shared_pointer(weights), lane);
-    loaded[1] = decoder.load(shared_pointer(weights + ring.panel_bytes), lane);
-  };
-  const auto decode = [&](int panel) {
-#pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step)
-      decoder.decode(loaded[panel], step, a[panel][step]);
-  };
-  const auto multiply = [&](int panel) {
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < kChunkSteps; ++step) {
-      wgmma_bf16<kTokens>(sums[panel], a[panel][step], x + 32 * step);
-    }
-    wgmma_commit();
-  };
-
-  load();
-  decode(0);
+                                 int lane, RingPosition& position, Sums& sums) {
 #pragma unroll 1
   do {
-    multiply(0);
-    decode(1);
-    multiply(1);
-    const uint32_t empty = ring.empty(position.stage);
-    weights += decoder.chunk_bytes();
-    x += ring.x_chunk_bytes;
-    --chunks;
-    const bool stage_done = --left_in_stage == 0 || chunks == 0;
-    if (stage_done) position.advance(ring.stages);
-    if (chunks > 0) load();
-    wgmma_wait<1>();
-    decode(0);
-    wgmma_wait<0>();
-    if (stage_done && lane == 0) arrive(empty);
+    wait_for_phase(ring.full(position.stage), position.parity);
+    fence_async_proxy();
+    uint32_t weights = ring.panel(position.stage, warp * kWarpPanels);
+    uint64_t x = swizzled_tile(ring.x(position.stage));
+    int left = min(ring.stage_chunks, chunks);
+    chunks -= left;
+#pragma unroll 1
+    do {
+      typename Decoder::Loaded loaded[kWarpPanels];
+#pragma unroll
+      for (int i = 0; i < kWarpPanels; ++i) {
+        loaded[i] = decoder.load(shared_pointer(weights + i * ring.panel_bytes), lane);
+      }
+#pragma unroll
+      for (int i = 0; i < kWarpPanels; ++i) {
+        Fragment a[kChunkSteps];
+#pragma unroll
+        for (int step = 0; step < kChunkSteps; ++step) decoder.decode(loaded[i], step, a[step]);
+        wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < kChunkSteps; ++step) {
+          wgmma_bf16<kTokens>(sums[i], a[step], advance_tile(x, 32 * step));
+        }
+        wgmma_commit();
+      }
+      weights += decoder.chunk_bytes();
+      x = advance_tile(x, ring.x_chunk_bytes);
+      wgmma_wait<0>();
+    } while (--left > 0);
+    if (lane == 0) arrive(ring.empty(position.stage));
+    position.advance(ring.stages);
   } while (chunks > 0);
 }
 
@@ -227,37 +209,40 @@ NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, in
     Slab values;
     with_constant<0, kSlabs>(first / kTileTokenStep, [&](auto slab) {
 #pragma unroll
-      for (int i = 0; i < 16; ++i) values[i / 4][i % 4] = slabs[slab][i / 4][i % 4];
+      for (int i = 0; i < 8 * kWarpPanels; ++i) values[i / 4][i % 4] = slabs[slab][i / 4][i % 4];
     });
     activate_tiles(args.product, values);
 
     if (!wide) {
 #pragma unroll
       for (int i = 0; i < 2 * kWarpPanels; ++i) {
-        const int token = first + i / 2 * 8 + lane % 4 * 2;
+        const int token = first + i / kWarpPanels * 8 + lane % 4 * 2;
         const int rows[2] = {token < tile.count ? tile.first + token : -1,
                              token + 1 < tile.count ? tile.first + token + 1 : -1};
-        store_tile(args, first_panel + i % 2, lane / 4, rows, values[i]);
+        store_tile(args, first_panel + i % kWarpPanels, lane / 4, rows, values[i]);
       }
       continue;
     }
+    // Each 8 x 8 block lands as runs of 16 bytes, one per token.
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto pair = [&](int panel, int upper) {
-        return pack_bf16(values[2 * half + panel][2 * upper],
-                         values[2 * half + panel][2 * upper + 1]);
-      };
-      const uint32_t runs[4] = {pair(0, 0), gated ? pair(1, 0) : pair(0, 1), pair(1, 0),
-                                pair(1, 1)};
-      store_matrices_transposed(shared_address(&turn[half * 8 + lane % 8][lane / 8 * 16]), runs);
+    for (int panel = 0; panel < kWarpPanels; ++panel) {
+      uint32_t blocks[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* pair = &values[i % 2 * kWarpPanels + panel][i / 2 * 2];
+        blocks[i] = pack_bf16(pair[0], pair[1]);
+      }
+      const int run = gated ? lane / 16 * kWarpPanels + panel : 2 * panel + lane / 16;
+      store_matrices_transposed(shared_address(&turn[lane % 16][run * 16]), blocks);
     }
     __syncwarp();
-    const int feature = args.feature(first_panel, 0, 0) + lane % 4 * 8;
-    const bool needed = feature < args.out_columns && (!gated || lane % 4 < 2);
+    constexpr int kRuns = 2 * kWarpPanels;
+    const int feature = args.feature(first_panel, 0, 0) + lane % kRuns * 8;
+    const bool needed = feature < args.out_columns && (!gated || lane % kRuns < kWarpPanels);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = half * 8 + lane / 4;
-      const uint4 run = *reinterpret_cast<const uint4*>(&turn[token][lane % 4 * 16]);
+    for (int i = 0; i < kWarpPanels; ++i) {
+      const int token = (i * kWarpThreads + lane) / kRuns;
+      const uint4 run = *reinterpret_cast<const uint4*>(&turn[token][lane % kRuns * 16]);
       if (!needed || first + token >= tile.count) continue;
       const int64_t index = int64_t{tile.first + first + token} * args.out_columns + feature;
       *reinterpret_cast<uint4*>(static_cast<uint16_t*>(args.out) + index) = run;
@@ -289,10 +274,11 @@ NYBBLE_DEVICE void consume(const TiledArgs& args, const Decoder& decoder, const 
     with_constant<0, kSlabs>(last_slab, [&](auto slab) {
       Sums sums = {};
       multiply_tile<(slab + 1) * kTileTokenStep>(decoder, ring, shape.chunks, warp, lane, position,
-                                                 sums, operands.product.knob);
+                                                 sums);
 #pragma unroll
-      for (int i = 0; i < 4 * (slab + 1); ++i) {
-        terms[i % 2].apply(&sums[i % 2][i / 2 * 4], slabs[i / 4][i % 4]);
+      for (int i = 0; i < 2 * kWarpPanels * (slab + 1); ++i) {
+        terms[i % kWarpPanels].apply(&sums[i % kWarpPanels][i / kWarpPanels * 4],
+                                     slabs[i / (2 * kWarpPanels)][i % (2 * kWarpPanels)]);
       }
     });
     store_sums(operands, work.tile, first_panel, slabs, turn[warp], lane);
@@ -326,10 +312,10 @@ __global__ __launch_bounds__(kThreads, 1) void tiled_kernel(const __grid_constan
   wait_for_previous_kernel();
 
   if (warp < 4) {
-    release_registers<56>();
+    release_registers<kWarpPanels == 1 ? 32 : 56>();
     produce(args, ring, warp);
   } else {
-    claim_registers<224>();
+    claim_registers<kWarpPanels == 1 ? 112 : 224>();
     consume(args, decoder, ring, warp - 4);
   }
 }
