@@ -42,7 +42,7 @@ class Json {
   template <class T>
   T get(std::string_view key, T fallback) const {
     const Json field = (*this)[key];
-    return field.is_null() ? fallback : field.as<T>();
+    return field.is_null() ? std::move(fallback) : field.as<T>();
   }
   // An array's items; a single value gives one and null gives none.
   template <class T>

@@ -140,15 +140,15 @@ MatrixRef flattened(MatrixRef matrix) {
 
 QuantizedTensor::QuantizedTensor(Format format, Shape shape, Tensor codes, Tensor scales,
                                  std::optional<Tensor> global_scale)
-    : format(format), shape(std::move(shape)) {
+    : format(format), shape(std::move(shape)), scales(std::move(scales)) {
   element_count(this->shape);
   const Parts parts = parts_of(format, this->shape);
   this->codes = checked_part(
       "codes", without_padding(std::move(codes), encoding_of(format), parts.codes.shape.back()),
       parts.codes.dtype, parts.codes.shape);
   this->scales = format == Format::fp8
-                     ? checked_tensor_scale("scales", scales, this->shape)
-                     : checked_part("scales", scales, parts.scales.dtype, parts.scales.shape);
+                     ? checked_tensor_scale("scales", this->scales, this->shape)
+                     : checked_part("scales", this->scales, parts.scales.dtype, parts.scales.shape);
   require(global_scale.has_value() == (format == Format::nvfp4),
           "global_scale: expected {} for {}, found {}", global_scale ? "none" : "one",
           to_string(format), global_scale ? "one" : "none");
