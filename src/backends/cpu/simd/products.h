@@ -49,21 +49,30 @@ struct FloatStrip {
 // Adds the products of 16 columns to `sum`.
 template <Element kElement>
 HWY_INLINE Ints dot_16(const Bytes* quads, const int8_t* x, Ints sum) {
-  // Without VNNI, x86 is fastest with 16-bit sums, which only 4-bit weights cannot overflow.
-  constexpr bool kShortSums = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL && kElement != Element::int8;
-  auto short_sums = hn::Zero(kI16);
+  // Without VNNI, x86 is fastest with 16-bit sums. A byte would overflow them, so it goes in
+  // halves.
+  constexpr bool kShortSums = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL;
+  auto low = hn::Zero(kI16);
+  auto high = hn::Zero(kI16);
   NYBBLE_UNROLL
   for (int64_t quad = 0; quad < 4; ++quad) {
     int32_t word = 0;
     std::memcpy(&word, x + 4 * quad, sizeof word);
     const auto inputs = hn::BitCast(kI8, hn::Set(kI32, word));
-    if constexpr (kShortSums) {
-      short_sums += hn::SatWidenMulPairwiseAdd(kI16, quads[quad], inputs);
-    } else {
+    if constexpr (!kShortSums) {
       sum = hn::SumOfMulQuadAccumulate(kI32, quads[quad], inputs, sum);
+    } else if constexpr (kElement == Element::int8) {
+      low += hn::SatWidenMulPairwiseAdd(kI16, quads[quad] & hn::Set(kU8, 0xF), inputs);
+      high += hn::SatWidenMulPairwiseAdd(kI16, hn::ShiftRight<4>(quads[quad]), inputs);
+    } else {
+      low += hn::SatWidenMulPairwiseAdd(kI16, quads[quad], inputs);
     }
   }
-  return kShortSums ? sum + hn::WidenMulPairwiseAdd(kI32, short_sums, hn::Set(kI16, 1)) : sum;
+  if constexpr (kShortSums) sum += hn::WidenMulPairwiseAdd(kI32, low, hn::Set(kI16, 1));
+  if constexpr (kShortSums && kElement == Element::int8) {
+    sum += hn::WidenMulPairwiseAdd(kI32, high, hn::Set(kI16, 16));
+  }
+  return sum;
 }
 
 // A whole block, which has kGroups scales.
