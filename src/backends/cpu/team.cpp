@@ -1,7 +1,5 @@
 #include "backends/cpu/team.h"
 
-#include <omp.h>
-
 #include <atomic>
 #include <chrono>
 #include <exception>
@@ -84,7 +82,9 @@ class Team {
     for (uint32_t left = unfinished_; left != 0;) left = wait_for_change(unfinished_, left, false);
   }
 
-  void help(int thread) {
+  // Returns once the team is dismissed.
+  void help() {
+    const size_t thread = ++helpers_;
     for (uint32_t seen = 0; !dismissed_;) {
       seen = wait_for_change(announcements_, seen, true);
       work(thread);
@@ -119,6 +119,7 @@ class Team {
   alignas(kCacheLineBytes) std::atomic<uint32_t> announcements_{0};
   const std::function<void(int64_t)>* body_ = nullptr;
   std::atomic<bool> dismissed_{false};
+  std::atomic<size_t> helpers_{0};
   alignas(kCacheLineBytes) std::atomic<uint32_t> unfinished_{0};
 };
 
@@ -131,17 +132,19 @@ void with_team(int threads, const std::function<void()>& work) {
   Team team(threads);
   std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)
-  if (omp_get_thread_num() == 0) {
-    led_team = &team;
-    try {
-      work();
-    } catch (...) {
-      failure = std::current_exception();
+  {
+#pragma omp master
+    {
+      led_team = &team;
+      try {
+        work();
+      } catch (...) {
+        failure = std::current_exception();
+      }
+      led_team = nullptr;
+      team.dismiss();
     }
-    led_team = nullptr;
-    team.dismiss();
-  } else {
-    team.help(omp_get_thread_num());
+    team.help();
   }
   if (failure) std::rethrow_exception(failure);
 }
