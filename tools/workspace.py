@@ -181,6 +181,6 @@ def build(targets: Sequence[str]) -> None:
 
     with _exclusive():
         _update(BUILD, "configure", options, configure)
-        ninja = ["ninja", "-C", str(BUILD), "-j", str(JOBS), *targets]
         # A terminal shows the progress on one line; a log would get a line for every file.
-        call(*ninja, *([] if sys.stderr.isatty() else ["--quiet"]), to_stderr=True)
+        quiet = [] if sys.stderr.isatty() else ["--quiet"]
+        call("cmake", "--build", BUILD, "--", *quiet, *targets, to_stderr=True)

@@ -53,7 +53,7 @@ def find_template(tokenizer: Tokenizer, *, for_tools: bool = False) -> str | Non
     """The source of the model's own template; None for a base model."""
     path = tokenizer.folder / "chat_template.jinja"
     if path.exists():
-        return read_text(path)
+        return read_text(path) or None
     found = tokenizer.config.get("chat_template")
     if isinstance(found, list):
         named = {item.get("name"): item.get("template") for item in found if isinstance(item, dict)}

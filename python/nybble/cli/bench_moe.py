@@ -1,6 +1,7 @@
 """`nybble bench moe`: one mixture-of-experts layer, against its floor."""
 
 import dataclasses
+import itertools
 import re
 import signal
 from typing import Annotated, Any
@@ -89,17 +90,18 @@ def bench_moe(
         if info["kind"] == "cuda":
             rates += f", peak {info['nominal_flops_per_second'] / 1e12:,.0f} TFLOP/s"
         print(f"{device_name(info)}: {rates}")
-    results = []
-    for name, shape in found.items():
-        for format in names:
+    results: list[dict[str, Any]] = []
+    try:
+        for (name, shape), format in itertools.product(found.items(), names):
             cells = _measure(shape, format, counts, bandwidth, setup)
             case = {"shape": name, **dataclasses.asdict(shape), "format": format}
             results += [case | cell for cell in cells]
             if not as_json:
                 print(f"\n{name} ({shape}): {format}, {cells[0]['activations']} activations")
                 _print_cells(cells)
-    if as_json:
-        print_json({"device": info, "read_bytes_per_second": bandwidth, "results": results})
+    finally:  # A case that is refused must not cost the measurements before it.
+        if as_json and results:
+            print_json({"device": info, "read_bytes_per_second": bandwidth, "results": results})
 
 
 def _measure(
