@@ -124,20 +124,20 @@ class CpuBackend final : public Backend {
   }
 
   double measure_read_bytes_per_second() override {
-    constexpr int64_t kTaskBytes = 1 << 20;
-    constexpr int kPasses = 8;
+    constexpr int64_t kTaskBytes = 4 << 20;
     const int threads = device_.processors;
-    const int64_t tasks = std::clamp<int64_t>(free_bytes() / 2 / kTaskBytes, 64, 1024);
+    const int64_t tasks = std::clamp<int64_t>(free_bytes() / 2 / kTaskBytes, 16, 256);
     const Memory memory = allocate(tasks * kTaskBytes);
     const auto part = [&](int64_t task) { return memory.get() + task * kTaskBytes; };
     double fastest = 0;
     with_team(threads, [&] {
       // Untouched pages would all read from one page of zeros.
       parallel_for(threads, tasks, [&](int64_t task) { std::memset(part(task), 1, kTaskBytes); });
-      for (int pass = 0; pass < kPasses; ++pass) {
+      // Processors differ in how many streams a core needs to reach its limit.
+      for (const int64_t streams : {1, 2, 4, 1, 2, 4, 1, 2, 4}) {
         const auto start = Clock::now();
         parallel_for(threads, tasks, [&](int64_t task) {
-          best_set(device_).routines->checksum(part(task), kTaskBytes);
+          best_set(device_).routines->checksum(part(task), kTaskBytes, streams);
         });
         fastest = std::max(fastest, tasks * kTaskBytes / seconds_between(start, Clock::now()));
       }

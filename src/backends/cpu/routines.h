@@ -122,8 +122,8 @@ struct Routines {
   void (*exponentiate)(const float* x, float shift, float divisor, int64_t count, float* y);
   Tally (*tally)(const float* logits, const float* weights, float threshold, int64_t count);
 
-  // Reads memory as fast as it can. `bytes` is a multiple of 4096.
-  uint32_t (*checksum)(const std::byte* memory, int64_t bytes);
+  // Reads memory as fast as it can, in equal streams of whole pages.
+  uint32_t (*checksum)(const std::byte* memory, int64_t bytes, int64_t streams);
 };
 
 }  // namespace nybble::cpu

@@ -10,13 +10,16 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::NYBBLE_SET {
 namespace {
 
-uint32_t checksum(const std::byte* memory, int64_t bytes) {
+uint32_t checksum(const std::byte* memory, int64_t bytes, int64_t streams) {
+  const int64_t stream_bytes = bytes / streams;
   auto sums = hn::Zero(kU32);
-  for (int64_t line = 0; line < bytes; line += kCacheLineBytes) {
-    prefetch(memory, line + kPrefetchBytes);
-    NYBBLE_UNROLL
-    for (int64_t i = 0; i < kCacheLineBytes; i += 4 * kLanes) {
-      sums += load_narrow<uint32_t>(memory + line + i);
+  constexpr int64_t kRunBytes = 4 * kCacheLineBytes;
+  for (int64_t first = 0; first < stream_bytes; first += kRunBytes) {
+    for (int64_t run = first; run < bytes; run += stream_bytes) {
+      prefetch<kRunBytes>(memory, run + kPrefetchBytes);
+      NYBBLE_UNROLL
+      for (int64_t i = 0; i < kRunBytes; i += 4 * kLanes)
+        sums += load_narrow<uint32_t>(memory + run + i);
     }
   }
   return hn::ReduceSum(kU32, sums);
