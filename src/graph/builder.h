@@ -34,12 +34,13 @@ struct MoeWeights {
   WeightId down_bias = kAbsent;
 };
 
-// The inputs of AttentionOp that describe a step's batch.
+// The inputs of AttentionOp and RecurrentOp that describe a step's batch.
 struct RaggedBatch {
   ValueId positions = kAbsent;
   ValueId row_sequences = kAbsent;
   ValueId spans = kAbsent;
   ValueId page_table = kAbsent;
+  ValueId state_slots = kAbsent;  // RecurrentOp's `slots`.
 };
 
 // Builds a graph and checks each node as it is added; graph/ops says what the ops compute. Write
