@@ -17,6 +17,10 @@
 
 namespace nybble {
 
+namespace engine {
+class Engine;
+}
+
 struct ModelOptions {
   std::string device = "auto";  // As Context names them.
   int threads = 0;
@@ -32,6 +36,10 @@ struct ModelOptions {
   int64_t kv_cache_tokens = 0;  // Shared by all requests.
   int64_t max_sequences = 0;    // Requests that run at once; more wait their turn.
   int64_t max_step_tokens = 0;  // Longer prompts are read in chunks.
+  // Without kv_cache_tokens, the cache grows until the model takes this share of the memory that
+  // was free.
+  double memory_share = 0;
+  bool prefix_caching = true;
 
   // Called on the loading thread as weights are packed. It may throw to stop the load.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> progress;
@@ -47,11 +55,11 @@ struct ModelInfo {
   int64_t max_context = 0;
   int64_t kv_cache_tokens = 0;
   int64_t max_sequences = 0;
-  // Temperature, top_k, top_p and min_p are set; stop_token_ids holds the model's own.
+  // The fields that generation_config.json may give are set; stop_token_ids holds the model's own.
   SamplingParams defaults;
 };
 
-// A language model in a folder, loaded onto one device. Any thread may call it; calls take turns.
+// A language model in a folder, loaded onto one device. Any thread may call it.
 class NYBBLE_API LLM {
  public:
   explicit LLM(const std::string& folder, const ModelOptions& options = {});
@@ -62,14 +70,22 @@ class NYBBLE_API LLM {
   const ModelInfo& info() const;
   ModelReport explain(int64_t tokens = 1) const;
 
+  // Advances all requests together and returns at most one token of each; perhaps none while a
+  // prompt is being read. A request's last token carries its finish reason. After it has thrown,
+  // the model must be loaded again. A StepLoop calls it on a thread of its own.
+  std::vector<NewToken> step();
+
+  // The calls below never wait for a step.
+
   // Queues a request, or throws if it could never run.
   RequestId submit(const TokenIds& prompt, const SamplingParams& params = {});
-  // Advances all requests together and returns at most one token of each; perhaps none while a
-  // prompt is being read. A request's last token carries its finish reason.
-  std::vector<NewToken> step();
-  // No more tokens of this request are returned. Does nothing if it has finished.
+  // No later step returns a token of this request. Does nothing if it has finished.
   void cancel(RequestId request);
+  // Lets a `masked` request choose its next token: call it after `submit` and after each token.
+  // Other requests go on meanwhile. Does nothing if the request has finished.
+  void allow_tokens(RequestId request, TokenMask mask);
   bool has_requests() const;
+  EngineStats stats() const;
 
   // The calls below block, and are refused while submitted requests are open.
 
@@ -83,6 +99,7 @@ class NYBBLE_API LLM {
   std::vector<OpTime> profile_decode(int64_t sequences, int64_t context);
 
  private:
+  friend engine::Engine& engine_of(LLM& llm);
   struct State;
   std::unique_ptr<State> state_;
 };

@@ -14,5 +14,6 @@
 #include "nybble/parameter.h"
 #include "nybble/program.h"
 #include "nybble/report.h"
+#include "nybble/step_loop.h"
 #include "nybble/tensor.h"
 // IWYU pragma: end_exports

@@ -1,14 +1,18 @@
 #include "nybble/llm.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <optional>
 #include <string>
 
+#include "api/llm_access.h"
 #include "bindings.h"
+#include "nybble/step_loop.h"
 
 namespace nybble::python {
 namespace {
@@ -18,7 +22,8 @@ using nb::literals::operator""_a;
 void make_options(ModelOptions* self, const std::string& device, int threads,
                   const std::optional<std::string>& quantize, const std::string& activations,
                   const std::string& kv_cache_dtype, int tensor_parallel_size, bool random_weights,
-                  int64_t max_context, int64_t max_sequences, int64_t max_step_tokens) {
+                  int64_t max_context, int64_t max_sequences, int64_t max_step_tokens,
+                  int64_t kv_cache_tokens, double memory_share, bool prefix_caching) {
   new (self)
       ModelOptions{.device = device,
                    .threads = threads,
@@ -28,32 +33,67 @@ void make_options(ModelOptions* self, const std::string& device, int threads,
                    .tensor_parallel_size = tensor_parallel_size,
                    .random_weights = random_weights,
                    .max_context = max_context,
+                   .kv_cache_tokens = kv_cache_tokens,
                    .max_sequences = max_sequences,
-                   .max_step_tokens = max_step_tokens};
+                   .max_step_tokens = max_step_tokens,
+                   .memory_share = memory_share,
+                   .prefix_caching = prefix_caching};
 }
 
-RequestId submit(LLM& llm, const TokenIds& prompt, std::optional<float> temperature,
-                 std::optional<int64_t> top_k, std::optional<float> top_p,
-                 std::optional<float> min_p, std::optional<uint64_t> seed,
-                 std::optional<int64_t> max_tokens, const TokenIds& stop_token_ids,
-                 bool ignore_eos) {
-  return llm.submit(prompt, {.temperature = temperature,
-                             .top_k = top_k,
-                             .top_p = top_p,
-                             .min_p = min_p,
-                             .seed = seed,
-                             .max_tokens = max_tokens,
-                             .stop_token_ids = stop_token_ids,
-                             .ignore_eos = ignore_eos});
+void allow_tokens(LLM& llm, RequestId request, const nb::bytes& bits) {
+  TokenMask mask((bits.size() + 3) / 4);
+  std::memcpy(mask.data(), bits.data(), bits.size());
+  llm.allow_tokens(request, std::move(mask));
 }
 
-nb::list step(LLM& llm) {
-  nb::list tokens;
-  for (const auto& [request, token, finish] : without_gil([&] { return llm.step(); })) {
-    tokens.append(nb::make_tuple(
-        request, token, finish == FinishReason::none ? nb::none() : nb::cast(to_string(finish))));
-  }
-  return tokens;
+void bind_generation(nb::module_& module) {
+  module.attr("max_logprobs") = kMaxLogprobs;
+  nb::class_<SamplingParams>(module, "SamplingParams")
+      .def(nb::init<>())
+      .def_rw("temperature", &SamplingParams::temperature)
+      .def_rw("top_k", &SamplingParams::top_k)
+      .def_rw("top_p", &SamplingParams::top_p)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("seed", &SamplingParams::seed)
+      .def_rw("max_tokens", &SamplingParams::max_tokens)
+      .def_rw("min_tokens", &SamplingParams::min_tokens)
+      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
+      .def_rw("ignore_eos", &SamplingParams::ignore_eos)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("logit_bias", &SamplingParams::logit_bias)
+      .def_rw("allowed_token_ids", &SamplingParams::allowed_token_ids)
+      .def_rw("masked", &SamplingParams::masked)
+      .def_rw("logprobs", &SamplingParams::logprobs)
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs)
+      .def_rw("cache_salt", &SamplingParams::cache_salt);
+
+  nb::class_<Logprobs>(module, "Logprobs")
+      .def_ro("logprob", &Logprobs::logprob)
+      .def_ro("rank", &Logprobs::rank)
+      .def_ro("top", &Logprobs::top);
+
+  nb::class_<NewToken>(module, "NewToken")
+      .def_ro("request", &NewToken::request)
+      .def_ro("token", &NewToken::token)
+      .def_ro("logprobs", &NewToken::logprobs)
+      .def_ro("cached_tokens", &NewToken::cached_tokens)
+      .def_ro("queued_seconds", &NewToken::queued_seconds)
+      .def_ro("prompt_logprobs", &NewToken::prompt_logprobs)
+      .def_prop_ro("finish_reason", [](const NewToken& token) {
+        return token.finish == FinishReason::none ? std::nullopt
+                                                  : std::optional(to_string(token.finish));
+      });
+
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("running", &EngineStats::running)
+      .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("cache_usage", &EngineStats::cache_usage)
+      .def_ro("computed_tokens", &EngineStats::computed_tokens)
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("prefix_queried_tokens", &EngineStats::prefix_queried_tokens)
+      .def_ro("prefix_hit_tokens", &EngineStats::prefix_hit_tokens);
 }
 
 }  // namespace
@@ -68,10 +108,12 @@ ModelOptions with_progress(ModelOptions options, nb::handle progress) {
 }
 
 void bind_llm(nb::module_& module) {
+  bind_generation(module);
   nb::class_<ModelOptions>(module, "ModelOptions")
       .def("__init__", &make_options, "device"_a, "threads"_a, "quantize"_a.none(), "activations"_a,
            "kv_cache_dtype"_a, "tensor_parallel_size"_a, "random_weights"_a, "max_context"_a,
-           "max_sequences"_a, "max_step_tokens"_a);
+           "max_sequences"_a, "max_step_tokens"_a, "kv_cache_tokens"_a, "memory_share"_a,
+           "prefix_caching"_a);
 
   nb::class_<LLM>(module, "LLM")
       .def(
@@ -84,12 +126,22 @@ void bind_llm(nb::module_& module) {
            [](const LLM& llm, int64_t tokens) {
              return to_dict(without_gil([&] { return llm.explain(tokens); }));
            })
-      .def("submit", &submit, "prompt"_a, "temperature"_a.none(), "top_k"_a.none(),
-           "top_p"_a.none(), "min_p"_a.none(), "seed"_a.none(), "max_tokens"_a.none(),
-           "stop_token_ids"_a, "ignore_eos"_a, WithoutGil())
-      .def("step", &step)
+      .def("submit", &LLM::submit, WithoutGil())
+      .def("step", &LLM::step, WithoutGil())
       .def("cancel", &LLM::cancel, WithoutGil())
-      .def("logits", &LLM::logits, WithoutGil());
+      .def("allow_tokens", &allow_tokens)
+      .def("stats", &LLM::stats)
+      .def("logits", &LLM::logits, WithoutGil())
+      .def("inject_failure",
+           [](LLM& llm, const std::string& message) { engine_of(llm).inject_failure(message); });
+
+  nb::class_<StepLoop>(module, "StepLoop")
+      .def(nb::init<LLM&>(), nb::keep_alive<1, 2>())
+      .def("fileno", &StepLoop::descriptor)
+      .def("take", [](StepLoop& loop) {
+        StepNews news = loop.take();
+        return std::pair(std::move(news.tokens), std::move(news.step_tokens));
+      });
 
   module.def("explain_model", [](const std::string& folder, const ModelOptions& options,
                                  int64_t tokens, const std::string& target) {

@@ -60,6 +60,7 @@ nb::dict to_dict(const ModelInfo& info) {
   defaults["top_k"] = info.defaults.top_k;
   defaults["top_p"] = info.defaults.top_p;
   defaults["min_p"] = info.defaults.min_p;
+  defaults["repetition_penalty"] = info.defaults.repetition_penalty;
   defaults["stop_token_ids"] = info.defaults.stop_token_ids;
   nb::dict d;
   d["architecture"] = info.architecture;

@@ -6,6 +6,7 @@ _Progress: TypeAlias = Callable[[int, int], None]
 
 version: str
 built_with_cuda: bool
+max_logprobs: int
 
 class Error(Exception): ...
 
@@ -86,27 +87,70 @@ class ModelOptions:
         max_context: int,
         max_sequences: int,
         max_step_tokens: int,
+        kv_cache_tokens: int,
+        memory_share: float,
+        prefix_caching: bool,
     ) -> None: ...
+
+class SamplingParams:
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    max_tokens: int | None
+    min_tokens: int
+    stop_token_ids: list[int]
+    ignore_eos: bool
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: list[tuple[int, float]]
+    allowed_token_ids: list[int]
+    masked: bool
+    logprobs: int | None
+    prompt_logprobs: int | None
+    cache_salt: str
+
+class Logprobs:
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+class NewToken:
+    request: int
+    token: int
+    finish_reason: str | None
+    logprobs: Logprobs | None
+    cached_tokens: int
+    queued_seconds: float
+    prompt_logprobs: list[Logprobs]
+
+class EngineStats:
+    running: int
+    waiting: int
+    cache_usage: float
+    computed_tokens: int
+    preemptions: int
+    prefix_queried_tokens: int
+    prefix_hit_tokens: int
 
 class LLM:
     def __init__(self, folder: str, options: ModelOptions, progress: _Progress, /) -> None: ...
     def info(self) -> _Report: ...
     def explain(self, tokens: int, /) -> _Report: ...
-    def submit(
-        self,
-        prompt: Sequence[int],
-        temperature: float | None,
-        top_k: int | None,
-        top_p: float | None,
-        min_p: float | None,
-        seed: int | None,
-        max_tokens: int | None,
-        stop_token_ids: Sequence[int],
-        ignore_eos: bool,
-    ) -> int: ...
-    def step(self) -> list[tuple[int, int, str | None]]: ...
+    def submit(self, prompt: Sequence[int], params: SamplingParams, /) -> int: ...
+    def step(self) -> list[NewToken]: ...
     def cancel(self, request: int, /) -> None: ...
+    def allow_tokens(self, request: int, bits: bytes, /) -> None: ...
+    def stats(self) -> EngineStats: ...
     def logits(self, ids: Sequence[int], chunk_tokens: int, /) -> Tensor: ...
+    def inject_failure(self, message: str, /) -> None: ...
+
+class StepLoop:
+    def __init__(self, llm: LLM, /) -> None: ...
+    def fileno(self) -> int: ...
+    def take(self) -> tuple[list[NewToken], list[int]]: ...
 
 def explain_model(folder: str, options: ModelOptions, tokens: int, target: str, /) -> _Report: ...
 def measure_device(device: str, threads: int, /) -> tuple[_Report, float]: ...

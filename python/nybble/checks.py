@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
 from nybble._native import Error
 
 INT32_MAX = 2**31 - 1
+FLOAT32_MAX = 3.4e38
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = INT32_MAX) -> int:
@@ -27,6 +29,13 @@ def integers(name: str, values: Any, most: int = INT32_MAX) -> list[int]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise Error(f"{name}: expected a list of integers, found {type(values).__name__}")
     return [integer(name, value, most=most) for value in values]
+
+
+def real(name: str, value: Any) -> float:
+    """A number that float32 can hold. The engine checks each field's own range."""
+    if not isinstance(value, Real) or not -FLOAT32_MAX < value < FLOAT32_MAX:  # type: ignore[operator]
+        raise Error(f"{name}: expected a number, found {value!r:.60}")
+    return float(value)
 
 
 def text(name: str, value: Any) -> str:

@@ -42,6 +42,9 @@ class LLM:
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
+        kv_cache_tokens: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        enable_prefix_caching: bool = True,
         revision: str | None = None,
     ) -> None:
         options = ModelOptions(
@@ -55,11 +58,14 @@ class LLM:
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_tokens=kv_cache_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            enable_prefix_caching=enable_prefix_caching,
         ).to_native()
         self.folder = find_model(model, revision=revision, configs_only=random_weights)
         with progress_bar("Loading", in_bytes=True) as progress:
-            self._engine = _native.LLM(str(self.folder), options, progress)
-        self.info = self._engine.info()
+            self.engine = _native.LLM(str(self.folder), options, progress)
+        self.info = self.engine.info()
         self._lock = threading.RLock()  # Guards the engine and the answers that it is writing.
         self._open: dict[int, Answer] = {}
 
@@ -146,11 +152,31 @@ class LLM:
         ids = checks.integers("token_ids", token_ids)
         is_foreign = hasattr(token_ids, "__dlpack__") and type(token_ids).__module__ != "numpy"
         kind = import_array("token_ids", token_ids)[1] if is_foreign else ArrayKind()
-        return kind.export(self._engine.logits(ids, checks.integer("chunk_tokens", chunk_tokens)))
+        return kind.export(self.engine.logits(ids, checks.integer("chunk_tokens", chunk_tokens)))
 
     def explain(self, tokens: int = 1) -> dict[str, Any]:
         """What `nybble explain --json` prints, for a step of `tokens` tokens."""
-        return self._engine.explain(checks.integer("tokens", tokens, least=1))
+        return self.engine.explain(checks.integer("tokens", tokens, least=1))
+
+    def submit(
+        self,
+        ids: Sequence[int],
+        params: SamplingParams,
+        index: int = 0,
+        *,
+        cache_salt: str = "",
+        masked: bool = False,
+    ) -> int:
+        """Queues answer `index` of the `n` in `engine`, for a caller that runs the steps itself."""
+        native = params.to_native(index)
+        native.cache_salt = checks.text("cache_salt", cache_salt)
+        native.masked = masked
+        # Fine-tuned models often name their end of turn only in the tokenizer's config.
+        if self.has_tokenizer and not params.ignore_eos:
+            eos = self.tokenizer.special_id("eos_token")
+            if eos is not None and eos < self.info["vocabulary"]:
+                native.stop_token_ids = [*params.stop_token_ids, eos]
+        return self.engine.submit(ids, native)
 
     def _encode(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         if isinstance(prompt, Mapping):
@@ -185,29 +211,15 @@ class LLM:
     def _submit(self, ids: list[int], params: SamplingParams, index: int) -> int:
         if params.stop and not params.detokenize:
             raise Error("stop: stop strings need detokenize=True")
-        tokenizer = self.tokenizer if self.has_tokenizer or params.stop else None
-        stop_ids = list(params.stop_token_ids)
-        # Fine-tuned models often name their end of turn only in the tokenizer's config.
-        eos = tokenizer.special_id("eos_token") if tokenizer and not params.ignore_eos else None
-        if eos is not None and eos < self.info["vocabulary"]:
-            stop_ids.append(eos)
-        request = self._engine.submit(
-            ids,
-            temperature=params.temperature,
-            top_k=params.top_k,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            seed=None if params.seed is None else (params.seed + index) % 2**64,
-            max_tokens=params.max_tokens,
-            stop_token_ids=stop_ids,
-            ignore_eos=params.ignore_eos,
-        )
-        self._open[request] = Answer(index, params, tokenizer if params.detokenize else None)
+        has_text = params.detokenize and (self.has_tokenizer or params.stop)
+        answer = Answer(index, params, self.tokenizer if has_text else None)
+        request = self.submit(ids, params, index)
+        self._open[request] = answer
         return request
 
     def _close(self, request: int) -> None:
         if self._open.pop(request, None) is not None:
-            self._engine.cancel(request)
+            self.engine.cancel(request)
 
     def _wait(self, answer: Answer, *, whole: bool) -> CompletionOutput:
         """Steps the engine until `answer` has finished, or just has news."""
@@ -217,11 +229,11 @@ class LLM:
                     raise Error("the model's logits are not finite: its weights may be damaged")
                 if answer.finish_reason or (not whole and answer.has_news()):
                     return answer.take()
-                for request, token, finish_reason in self._engine.step():
-                    if (growing := self._open.get(request)) is not None:
-                        growing.add(token, finish_reason)
+                for new in self.engine.step():
+                    if (growing := self._open.get(new.request)) is not None:
+                        growing.add(new.token, new.finish_reason)
                         if growing.finish_reason:
-                            self._close(request)
+                            self._close(new.request)
 
 
 def _as_list(prompts: Any) -> list[Prompt]:

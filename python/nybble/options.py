@@ -17,6 +17,9 @@ class ModelOptions:
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+    kv_cache_tokens: int | None = None
+    gpu_memory_utilization: float | None = None
+    enable_prefix_caching: bool = True
 
     def to_native(self) -> _native.ModelOptions:
         def count(name: str) -> int:
@@ -33,4 +36,7 @@ class ModelOptions:
             max_context=count("max_model_len"),
             max_sequences=count("max_num_seqs"),
             max_step_tokens=count("max_num_batched_tokens"),
+            kv_cache_tokens=count("kv_cache_tokens"),
+            memory_share=checks.real("gpu_memory_utilization", self.gpu_memory_utilization or 0),
+            prefix_caching=bool(self.enable_prefix_caching),
         )

@@ -1,33 +1,54 @@
 """How tokens are chosen, and when to stop."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
-from nybble import checks
+from nybble import _native, checks
 from nybble._native import Error
 
 # vLLM's fields that nybble lacks, each with the value at which it does nothing.
 _NOT_IMPLEMENTED: dict[str, Any] = {
-    "allowed_token_ids": None,
     "bad_words": [],
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "logprobs": None,
-    "min_tokens": 0,
-    "presence_penalty": 0,
-    "prompt_logprobs": None,
-    "repetition_penalty": 1,
     "structured_outputs": None,
     "truncate_prompt_tokens": None,
 }
+# The fields that the engine takes as they are.
+_NATIVE = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "max_tokens",
+    "min_tokens",
+    "stop_token_ids",
+    "ignore_eos",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logprobs",
+    "prompt_logprobs",
+)
 
 
 def _real(name: str, value: Any) -> float | None:
-    if value is not None and not isinstance(value, Real):
-        raise Error(f"{name}: expected a number, found {value!r:.60}")
-    return None if value is None else float(value)
+    return None if value is None else checks.real(name, value)
+
+
+def _logprobs(name: str, count: Any) -> int | None:
+    return None if count is None else checks.integer(name, count, most=_native.max_logprobs)
+
+
+def _logit_bias(bias: Any) -> dict[int, float]:
+    """JSON spells the ids as strings. The values are clamped, as OpenAI and vLLM clamp them."""
+    if not isinstance(bias, Mapping):
+        raise Error(f"logit_bias: expected token ids mapped to numbers, found {bias!r:.60}")
+    checked = {}
+    for key, value in bias.items():
+        is_spelled = isinstance(key, str) and key.isdecimal() and len(key) < 20
+        token = checks.integer("logit_bias", int(key) if is_spelled else key)
+        checked[token] = min(max(checks.real("logit_bias", value), -100), 100)
+    return checked
 
 
 def _refuse_others(fields: dict[str, Any]) -> None:
@@ -42,9 +63,9 @@ def _refuse_others(fields: dict[str, Any]) -> None:
 class SamplingParams:
     """vLLM's sampling parameters.
 
-    `temperature`, `top_k`, `top_p` and `min_p` default to the model's generation_config.json. With
-    `max_tokens=None`, an answer may fill the context. A vLLM field that nybble does not implement
-    is refused, unless its value does nothing.
+    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` default to the model's
+    generation_config.json. With `max_tokens=None`, an answer may fill the context. A vLLM field
+    that nybble does not implement is refused, unless its value does nothing.
     """
 
     n: int
@@ -54,6 +75,14 @@ class SamplingParams:
     min_p: float | None
     seed: int | None
     max_tokens: int | None
+    min_tokens: int
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: dict[int, float]
+    allowed_token_ids: list[int] | None
+    logprobs: int | None
+    prompt_logprobs: int | None
     stop: list[str]
     stop_token_ids: list[int]
     ignore_eos: bool
@@ -71,6 +100,14 @@ class SamplingParams:
         min_p: float | None = None,
         seed: int | None = None,
         max_tokens: int | None = 16,
+        min_tokens: int = 0,
+        repetition_penalty: float | None = None,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        logit_bias: Mapping[int, float] | Mapping[str, float] | None = None,
+        allowed_token_ids: Sequence[int] | None = None,
+        logprobs: int | None = None,
+        prompt_logprobs: int | None = None,
         stop: str | Sequence[str] | None = None,
         stop_token_ids: Sequence[int] | None = None,
         ignore_eos: bool = False,
@@ -89,6 +126,20 @@ class SamplingParams:
         self.max_tokens = (
             None if max_tokens is None else checks.integer("max_tokens", max_tokens, 1, 2**62)
         )
+        self.min_tokens = checks.integer("min_tokens", min_tokens or 0)
+        self.repetition_penalty = _real("repetition_penalty", repetition_penalty)
+        self.presence_penalty = _real("presence_penalty", presence_penalty) or 0
+        self.frequency_penalty = _real("frequency_penalty", frequency_penalty) or 0
+        self.logit_bias = {} if logit_bias is None else _logit_bias(logit_bias)
+        self.allowed_token_ids = (
+            None
+            if allowed_token_ids is None
+            else checks.integers("allowed_token_ids", allowed_token_ids)
+        )
+        if self.allowed_token_ids == []:
+            raise Error("allowed_token_ids: expected at least one id, found an empty list")
+        self.logprobs = _logprobs("logprobs", logprobs)
+        self.prompt_logprobs = _logprobs("prompt_logprobs", prompt_logprobs)
         stops = [stop] if isinstance(stop, str) else stop or []
         self.stop = [checks.text("stop", string) for string in stops]
         if "" in self.stop:
@@ -100,3 +151,17 @@ class SamplingParams:
         self.detokenize = bool(detokenize)
         self.skip_special_tokens = bool(skip_special_tokens)
         self.include_stop_str_in_output = bool(include_stop_str_in_output)
+
+    def to_native(self, index: int = 0) -> _native.SamplingParams:
+        """For answer `index` of the `n`. Only the first gets the prompt's log-probabilities."""
+        native = _native.SamplingParams()
+        for name in _NATIVE:
+            if (value := getattr(self, name)) is not None and not (
+                index and name == "prompt_logprobs"
+            ):
+                setattr(native, name, value)
+        if self.seed is not None:
+            native.seed = (self.seed + index) % 2**64
+        native.logit_bias = list(self.logit_bias.items())
+        native.allowed_token_ids = self.allowed_token_ids or []
+        return native

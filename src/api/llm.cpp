@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
-#include <mutex>
 #include <utility>
 
 #include "api/devices.h"
+#include "api/llm_access.h"
 #include "api/reports.h"
 #include "core/log.h"
 #include "engine/planned_model.h"
@@ -65,7 +65,6 @@ struct LLM::State {
 
   engine::PlannedModel planned;
   ModelInfo info;
-  std::mutex mutex;
   engine::Engine engine;
 };
 
@@ -82,40 +81,35 @@ const ModelInfo& LLM::info() const { return state_->info; }
 ModelReport LLM::explain(int64_t tokens) const { return report_model(state_->planned, tokens); }
 
 RequestId LLM::submit(const TokenIds& prompt, const SamplingParams& params) {
-  const std::scoped_lock lock(state_->mutex);
   return state_->engine.submit(prompt, params);
 }
 
-std::vector<NewToken> LLM::step() {
-  const std::scoped_lock lock(state_->mutex);
-  return state_->engine.step();
+std::vector<NewToken> LLM::step() { return state_->engine.step(); }
+
+void LLM::cancel(RequestId request) { state_->engine.cancel(request); }
+
+void LLM::allow_tokens(RequestId request, TokenMask mask) {
+  state_->engine.allow_tokens(request, std::move(mask));
 }
 
-void LLM::cancel(RequestId request) {
-  const std::scoped_lock lock(state_->mutex);
-  state_->engine.cancel(request);
-}
+EngineStats LLM::stats() const { return state_->engine.stats(); }
 
-bool LLM::has_requests() const {
-  const std::scoped_lock lock(state_->mutex);
-  return state_->engine.has_requests();
-}
+bool LLM::has_requests() const { return state_->engine.has_requests(); }
 
 std::vector<Completion> LLM::generate(const std::vector<TokenIds>& prompts,
                                       const SamplingParams& params) {
-  const std::scoped_lock lock(state_->mutex);
   return state_->engine.generate(prompts, params);
 }
 
 Tensor LLM::logits(const TokenIds& ids, int64_t chunk_tokens) {
-  const std::scoped_lock lock(state_->mutex);
   return state_->engine.logits(ids, chunk_tokens);
 }
 
 std::vector<OpTime> LLM::profile_decode(int64_t sequences, int64_t context) {
-  const std::scoped_lock lock(state_->mutex);
   return state_->engine.profile_decode(sequences, context);
 }
+
+engine::Engine& engine_of(LLM& llm) { return llm.state_->engine; }
 
 ModelReport explain_model(const std::string& folder, const ModelOptions& options, int64_t tokens,
                           std::string_view target) {

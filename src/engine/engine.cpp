@@ -33,33 +33,82 @@ Engine::Engine(Executor executor, std::shared_ptr<Backend> backend, const Capaci
       runner_(std::move(executor), std::move(backend), capacity, run_ahead),
       scheduler_(capacity) {}
 
+template <class Change>
+auto Engine::change(const Change& change) {
+  const std::scoped_lock lock(mutex_);
+  may_progress_ = true;
+  changed_.notify_one();
+  return change();
+}
+
 RequestId Engine::submit(const TokenIds& prompt, const SamplingParams& params) {
-  return scheduler_.add(rules_.make_request(prompt, params));
+  check_alive();
+  Request request = rules_.make_request(prompt, params);
+  return change([&] { return scheduler_.add(std::move(request)); });
+}
+
+void Engine::cancel(RequestId request) {
+  change([&] { scheduler_.remove(request); });
+}
+
+void Engine::allow_tokens(RequestId, TokenMask) {}
+
+void Engine::inject_failure(const std::string& message) {
+  change([&] { failure_ = message; });
+}
+
+bool Engine::has_requests() const {
+  const std::scoped_lock lock(mutex_);
+  return !scheduler_.empty();
+}
+
+EngineStats Engine::stats() const {
+  const std::scoped_lock lock(mutex_);
+  return {};
+}
+
+bool Engine::wait_for_work(const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait(lock, stop, [&] { return may_progress_; }) && !stop.stop_requested();
+}
+
+void Engine::check_alive() const {
+  const std::scoped_lock lock(mutex_);
+  require(failure_.empty(), "the model must be loaded again, since a step failed: {}", failure_);
 }
 
 std::vector<NewToken> Engine::step() {
-  require(failure_.empty(), "the model must be loaded again, since a step failed: {}", failure_);
+  const std::scoped_lock device_lock(device_mutex_);
+  check_alive();
   try {
     return advance();
   } catch (const std::exception& error) {
-    failure_ = error.what();
+    change([&] { failure_ = error.what(); });
     throw;
   }
 }
 
 std::vector<NewToken> Engine::advance() {
+  std::unique_lock lock(mutex_);
+  Step step = scheduler_.schedule();
+  may_progress_ = !step.empty() || in_flight_ || !failure_.empty();
+  lock.unlock();
+
   std::optional<Launched> launched;
-  if (Step step = scheduler_.schedule(); !step.empty()) {
+  if (!step.empty()) {
     const int slot = runner_.launch(step);
     launched = Launched{std::move(step), slot};
   }
   if (run_ahead_) std::swap(launched, in_flight_);
   if (!launched) return {};
-  return scheduler_.complete(launched->step, runner_.tokens(launched->slot));
+  const std::span<const int32_t> sampled = runner_.tokens(launched->slot);
+  lock.lock();
+  return scheduler_.complete(launched->step, sampled);
 }
 
 std::vector<Completion> Engine::generate(const std::vector<TokenIds>& prompts,
                                          const SamplingParams& params) {
+  const std::scoped_lock device_lock(device_mutex_);
   take_over("generate");
   // All are checked before any is queued, so a bad prompt leaves nothing behind.
   std::vector<Request> requests;
@@ -69,7 +118,7 @@ std::vector<Completion> Engine::generate(const std::vector<TokenIds>& prompts,
   std::vector<Completion> completions(prompts.size());
   std::map<RequestId, Completion*> by_request;
   for (size_t i = 0; i < requests.size(); ++i) {
-    by_request[scheduler_.add(std::move(requests[i]))] = &completions[i];
+    by_request[change([&] { return scheduler_.add(std::move(requests[i])); })] = &completions[i];
   }
   while (has_requests()) {
     for (const NewToken& token : step()) {
@@ -82,6 +131,7 @@ std::vector<Completion> Engine::generate(const std::vector<TokenIds>& prompts,
 }
 
 Tensor Engine::logits(const TokenIds& ids, int64_t chunk_tokens) {
+  const std::scoped_lock device_lock(device_mutex_);
   take_over("logits");
   rules_.check_ids(ids);
   require(chunk_tokens >= 0, "chunk_tokens: expected 0 or more, found {}", chunk_tokens);
@@ -98,6 +148,7 @@ Tensor Engine::logits(const TokenIds& ids, int64_t chunk_tokens) {
 }
 
 std::vector<OpTime> Engine::profile_decode(int64_t sequences, int64_t context) {
+  const std::scoped_lock device_lock(device_mutex_);
   take_over("profile_decode");
   require(context >= 0 && context < capacity_.context, "context: expected 0 to {}, found {}",
           capacity_.context - 1, context);

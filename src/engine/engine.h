@@ -1,7 +1,10 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
+#include <mutex>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -11,7 +14,7 @@
 
 namespace nybble::engine {
 
-// A loaded model that serves requests; see LLM for what the calls do. For one thread at a time.
+// A loaded model that serves requests; see LLM for what the calls do.
 class Engine {
  public:
   // With `run_ahead`, a step is launched before the tokens of the one before are read, and decode
@@ -21,8 +24,15 @@ class Engine {
 
   RequestId submit(const TokenIds& prompt, const SamplingParams& params);
   std::vector<NewToken> step();
-  void cancel(RequestId request) { scheduler_.remove(request); }
-  bool has_requests() const { return !scheduler_.empty(); }
+  void cancel(RequestId request);
+  void allow_tokens(RequestId request, TokenMask mask);
+  bool has_requests() const;
+  EngineStats stats() const;
+
+  // Waits until a step may have something to do. False if it was asked to stop.
+  bool wait_for_work(const std::stop_token& stop);
+  // Every later step throws. For tests of what a fault of the device does to a server.
+  void inject_failure(const std::string& message);
 
   std::vector<Completion> generate(const std::vector<TokenIds>& prompts,
                                    const SamplingParams& params);
@@ -35,16 +45,26 @@ class Engine {
     int slot = 0;
   };
 
+  // Changes the scheduler, and wakes the thread that waits for work.
+  template <class Change>
+  auto change(const Change& change);
   std::vector<NewToken> advance();
+  void check_alive() const;
   // For calls that use all pages and read all tokens themselves.
   void take_over(const char* call);
 
   Capacity capacity_;
   RequestRules rules_;
   bool run_ahead_;
+
+  std::recursive_mutex device_mutex_;  // Guards the next two. Taken before `mutex_`.
   Runner runner_;
-  Scheduler scheduler_;
   std::optional<Launched> in_flight_;
+
+  mutable std::mutex mutex_;  // Guards the rest, and is never held while the device is awaited.
+  std::condition_variable_any changed_;
+  Scheduler scheduler_;
+  bool may_progress_ = false;
   std::string failure_;  // After a step has failed, the caches and the scheduler disagree for good.
 };
 

@@ -82,6 +82,11 @@ Request RequestRules::make_request(const TokenIds& prompt, const SamplingParams&
   require(room > 0, "prompt: its {} tokens leave no room for an answer in the context of {}",
           prompt.size(), context);
   check_ranges(params, "");
+  require(!params.masked && !params.logprobs && !params.prompt_logprobs && params.min_tokens == 0 &&
+              params.logit_bias.empty() && params.allowed_token_ids.empty() &&
+              params.presence_penalty == 0 && params.frequency_penalty == 0 &&
+              params.repetition_penalty.value_or(1) == 1,
+          "penalties, masks, logit_bias, min_tokens and logprobs are not implemented");
   check_vocabulary("stop_token_ids", params.stop_token_ids, vocabulary);
 
   const float temperature = params.temperature.value_or(*defaults.temperature);
