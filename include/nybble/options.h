@@ -21,10 +21,12 @@ enum class Activation : uint8_t {
   clamped_swiglu,  // Gated only: (u + 1) g sigmoid(1.702 g), with g <= 7 and |u| <= 7.
 };
 
-// How a mixture of experts weighs the k experts with the largest logits. Append only.
+// How a mixture of experts weighs the experts that it has chosen. Append only.
 enum class Routing : uint8_t {
   softmax_of_chosen,  // The same as a softmax over all, renormalised.
   softmax_of_all,
+  sigmoid,
+  sigmoid_renormalized,  // Divided by 1e-20 plus the sum over the chosen.
 };
 
 NYBBLE_API std::string_view to_string(ActivationMode mode);

@@ -119,7 +119,7 @@ ValueId GraphBuilder::moe(ValueId x, ValueId router_logits, const MoeWeights& we
   MoeWeights w = weights;
   unify(w.up, w.gate);
   return node(op, {x, router_logits},
-              {w.up, w.gate, w.up_bias, w.gate_bias, w.down, w.down_bias})[0];
+              {w.up, w.gate, w.up_bias, w.gate_bias, w.down, w.down_bias, w.choice_bias})[0];
 }
 
 ValueId GraphBuilder::quantize(ValueId x, const QuantizeOp& op) { return node(op, {x})[0]; }

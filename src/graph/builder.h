@@ -32,6 +32,7 @@ struct MoeWeights {
   WeightId gate_bias = kAbsent;
   WeightId down = kAbsent;
   WeightId down_bias = kAbsent;
+  WeightId choice_bias = kAbsent;
 };
 
 // The inputs of AttentionOp and RecurrentOp that describe a step's batch.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "graph/op.h"
+#include "graph/ops/quantize.h"
 #include "graph/ops/rope.h"
 #include "graph/ops/sample.h"
 #include "nybble/options.h"
@@ -32,6 +33,7 @@ OpDefinition define_take_rows();
 void check_activation(Activation activation, bool gated);
 void check_epsilon(float epsilon);
 void check_frequencies(const Weight& frequencies, int64_t head_size);
+void check_quantization(const QuantizeOp& op);
 // Checks the weights at LinearOp's positions, which MoeOp shares, and gives their output width.
 int64_t check_projection(const Signature& node, int64_t matrices, Activation activation);
 

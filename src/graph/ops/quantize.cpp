@@ -11,11 +11,7 @@ namespace nybble {
 namespace {
 
 std::vector<ValueType> infer(const Signature& node) {
-  const auto op = node.as<QuantizeOp>();
-  require(op.format <= Format::int4 && is_quantized(encoding_of(op.format)),
-          "expected a 4-bit or 8-bit format");
-  require(std::isfinite(op.amax) && op.amax >= 0,
-          "amax: expected a finite number of at least 0, found {}", op.amax);
+  check_quantization(node.as<QuantizeOp>());
   if (node.input(0).shape.empty()) node.refuse(0, "at least one axis");
   return {node.input(0)};
 }
@@ -31,6 +27,13 @@ void reference(const ReferenceArgs& args) {
 }
 
 }  // namespace
+
+void check_quantization(const QuantizeOp& op) {
+  require(op.format <= Format::int4 && is_quantized(encoding_of(op.format)),
+          "expected a 4-bit or 8-bit format");
+  require(std::isfinite(op.amax) && op.amax >= 0,
+          "amax: expected a finite number of at least 0, found {}", op.amax);
+}
 
 OpDefinition define_quantize() {
   return {.name = QuantizeOp::kName,

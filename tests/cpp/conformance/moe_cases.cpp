@@ -17,6 +17,7 @@ struct Spec {
   MoeOp op{.top_k = 2};
   bool gate = true;
   bool biases = false;
+  bool choice_bias = false;
   float up_scale = 1;
   float gate_scale = 1;
   std::vector<Step> steps = steps_at({1, 4, 70});
@@ -43,7 +44,10 @@ Case& add(Cases& cases, DType dtype, const Spec& spec) {
          .gate_bias = spec.gate ? bias("gate_bias", spec.width) : kAbsent,
          .down = b.weight(test.weights->add({"down", spec.experts, spec.hidden, spec.width},
                                             spec.down_encoding)),
-         .down_bias = bias("down_bias", spec.hidden)},
+         .down_bias = bias("down_bias", spec.hidden),
+         .choice_bias = spec.choice_bias
+                            ? b.weight(test.weights->add_vectors("choice_bias", 1, spec.experts))
+                            : kAbsent},
         spec.op);
   return add_case(cases, std::move(test), b);
 }
@@ -103,7 +107,8 @@ void add_activations(Cases& cases, DType dtype) {
 }
 
 void add_routing(Cases& cases, DType dtype) {
-  for (const Routing routing : {Routing::softmax_of_chosen, Routing::softmax_of_all}) {
+  for (const Routing routing : {Routing::softmax_of_chosen, Routing::softmax_of_all,
+                                Routing::sigmoid, Routing::sigmoid_renormalized}) {
     const auto add_rule = [&](const char* what, int32_t top_k, std::vector<Step> steps) -> Case& {
       return add(cases, dtype,
                  {.name = text("routing {}, {}", static_cast<int>(routing), what),
@@ -118,7 +123,8 @@ void add_routing(Cases& cases, DType dtype) {
     add_rule("one expert", 1, steps_at({1, 8, 200}));
     add_rule("every expert", 12, steps_at({1, 8, 200}));
     add_rule("ties", 3, with([](auto, auto, float logit) { return std::round(logit); }));
-    add_rule("large logits", 3, with([](auto, auto, float logit) { return logit - 1000; }));
+    const float shift = routing < Routing::sigmoid ? -1000 : 1000;
+    add_rule("large logits", 3, with([=](auto, auto, float logit) { return logit + shift; }));
     add_rule("a favourite expert", 2,
              with([](auto, auto expert, float logit) { return expert == 7 ? 3 : logit; }));
     add_rule("some NaN logits", 3, with([](auto row, auto expert, float logit) {
@@ -137,6 +143,49 @@ void add_routing(Cases& cases, DType dtype) {
                            }
                          })})
       .ignore_nan = true;
+}
+
+// The routers of published models, and every routing with groups and a choice bias.
+void add_routers(Cases& cases, DType dtype) {
+  const auto add_router = [&](const char* name, int64_t experts, bool choice_bias, const MoeOp& op,
+                              const decltype(Step::edit)& edit = {}) -> Case& {
+    return add(cases, dtype,
+               {.name = text("routing {}, {}", static_cast<int>(op.routing), name),
+                .experts = experts,
+                .hidden = 64,
+                .width = 48,
+                .op = op,
+                .biases = true,
+                .choice_bias = choice_bias,
+                .steps = steps_at({1, 4, 200}, edit)});
+  };
+  const MoeOp grouped{.routing = Routing::sigmoid_renormalized,
+                      .top_k = 8,
+                      .groups = 8,
+                      .top_groups = 4,
+                      .scale = 2.5F};
+  add_router("a choice bias and a scale", 128, true,
+             {.routing = Routing::sigmoid_renormalized, .top_k = 6, .scale = 2.5F});
+  add_router("groups ranked by two", 256, true, grouped);
+  add_router("groups with ties", 64, false, grouped, [](auto inputs) {
+    for (float& logit : floats(inputs[MoeOp::kRouterLogits])) logit = logit > 0 ? 0 : -1;
+  });
+  add_router("groups and rows of NaN", 64, true, grouped, [](auto inputs) {
+    std::ranges::fill(floats(inputs[MoeOp::kRouterLogits]).last(64), NAN);
+  }).ignore_nan = true;
+  add_router("groups ranked by one", 160, false,
+             {.routing = Routing::softmax_of_all,
+              .top_k = 6,
+              .groups = 8,
+              .top_groups = 3,
+              .keys_per_group = 1,
+              .scale = 16});
+  add_router("weighed inputs", 16, false, {.routing = Routing::sigmoid, .weigh_inputs = true});
+  add_router("weighed inputs", 16, false, {.top_k = 3, .scale = 1.5F, .weigh_inputs = true});
+  for (const Routing routing : {Routing::softmax_of_chosen, Routing::sigmoid}) {
+    add_router("every expert of the best groups", 15, true,
+               {.routing = routing, .top_k = 6, .groups = 5, .top_groups = 2});
+  }
 }
 
 void add_sizes(Cases& cases, DType dtype) {
@@ -171,6 +220,7 @@ void add_moe_cases(Cases& cases, DType dtype) {
   add_encodings(cases, dtype);
   add_activations(cases, dtype);
   add_routing(cases, dtype);
+  add_routers(cases, dtype);
   add_sizes(cases, dtype);
 }
 

@@ -1,21 +1,15 @@
 #include "graph/ops/moe.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "backends/cpu/kernels/projection.h"
+#include "backends/cpu/kernels/router.h"
 #include "backends/cpu/team.h"
+#include "formats/quantize.h"
 
 namespace nybble::cpu {
 namespace {
-
-// One of a token's experts.
-struct Choice {
-  int32_t expert;
-  float share;
-  int64_t row;  // Among the choices of a pass, once they are grouped by expert.
-};
 
 struct Moe {
   Cores cores;
@@ -26,34 +20,14 @@ struct Moe {
   int64_t experts;
   Scratch<Choice> choices;
   Scratch<int64_t> expert_rows;
+  Scratch<float> keys;
   Scratch<int32_t> row_tokens;
+  Scratch<float> row_shares;
   Scratch<Tile> tiles;
   Scratch<std::byte> staged;
   Scratch<float> inner;
   Scratch<float> expert_outputs;
 };
-
-void route(const MoeOp& op, std::span<const float> logits, std::span<Choice> chosen) {
-  const auto ordered = [](float logit) { return std::isnan(logit) ? -INFINITY : logit; };
-  // An insertion sort that keeps only the head of the list.
-  for (int32_t expert = 0; expert < std::ssize(logits); ++expert) {
-    const float logit = ordered(logits[expert]);
-    int32_t place = std::min(expert, op.top_k);
-    for (; place > 0 && logit > chosen[place - 1].share; --place) {
-      if (place < op.top_k) chosen[place] = chosen[place - 1];
-    }
-    if (place < op.top_k) chosen[place] = {expert, logit};
-  }
-
-  const float largest = chosen.front().share;
-  float total = 0;
-  for (Choice& choice : chosen) total += choice.share = std::exp(choice.share - largest);
-  if (op.routing == Routing::softmax_of_all) {
-    total = 0;
-    for (const float logit : logits) total += std::exp(ordered(logit) - largest);
-  }
-  for (Choice& choice : chosen) choice.share /= total;
-}
 
 // A counting sort, which gives each choice its row and each row its token.
 std::span<const Tile> group_by_expert(const Moe& moe, const LaunchArgs& args,
@@ -71,6 +45,7 @@ std::span<const Tile> group_by_expert(const Moe& moe, const LaunchArgs& args,
   for (int64_t i = 0; i < std::ssize(choices); ++i) {
     choices[i].row = expert_rows[choices[i].expert]++;
     moe.row_tokens.in(args)[choices[i].row] = static_cast<int32_t>(i / moe.op.top_k);
+    moe.row_shares.in(args)[choices[i].row] = choices[i].share;
   }
   return {moe.tiles.in(args), end};
 }
@@ -81,18 +56,28 @@ void run_pass(const Moe& moe, const LaunchArgs& args, int64_t first_token, int64
   const std::span choices(moe.choices.in(args), tokens * top_k);
   for_each_row(moe.cores.threads, tokens, moe.experts * top_k, [&](int64_t token) {
     const float* logits = input(args, MoeOp::kRouterLogits) + (first_token + token) * moe.experts;
-    route(moe.op, {logits, logits + moe.experts}, choices.subspan(token * top_k, top_k));
+    route(moe.op, {logits, logits + moe.experts}, weight(args, MoeOp::kChoiceBias),
+          moe.keys.in(args) + token * router_scratch(moe.op, moe.experts),
+          choices.subspan(token * top_k, top_k));
   });
 
   const std::span<const Tile> tiles = group_by_expert(moe, args, choices);
   project(moe.cores, moe.up, tiles,
           {.x = input(args, MoeOp::kX) + first_token * hidden,
            .x_rows = moe.row_tokens.in(args),
+           .row_factors = moe.op.weigh_inputs ? moe.row_shares.in(args) : nullptr,
            .matrices = weight<std::byte>(args, MoeOp::kUp),
            .bias = weight(args, MoeOp::kUpBias),
            .gate_bias = weight(args, MoeOp::kGateBias),
            .staged = moe.staged.in(args),
            .y = moe.inner.in(args)});
+  if (moe.op.rounds_inner()) {
+    const int64_t width = moe.up.outputs;
+    for_each_row(moe.cores.threads, tokens * top_k, width, [&](int64_t row) {
+      fake_quantize_row(moe.op.inner_format, std::span(moe.inner.in(args) + row * width, width),
+                        moe.op.inner_amax);
+    });
+  }
   project(moe.cores, moe.down, tiles,
           {.x = moe.inner.in(args),
            .matrices = weight<std::byte>(args, MoeOp::kDown),
@@ -105,8 +90,9 @@ void run_pass(const Moe& moe, const LaunchArgs& args, int64_t first_token, int64
     std::fill_n(y, hidden, 0.0F);
     for (const Choice choice : choices.subspan(token * top_k, top_k)) {
       const float* term = moe.expert_outputs.in(args) + choice.row * hidden;
+      const float share = moe.op.weigh_inputs ? 1 : choice.share;
 #pragma omp simd
-      for (int64_t i = 0; i < hidden; ++i) y[i] += choice.share * term[i];
+      for (int64_t i = 0; i < hidden; ++i) y[i] += share * term[i];
     }
   });
 }
@@ -127,7 +113,9 @@ Plan plan_moe(const Problem& problem, const InstructionSet& set) {
   const int64_t busy_experts = std::min(rows, moe.experts);
   moe.choices = reserve<Choice>(plan, rows);
   moe.expert_rows = reserve<int64_t>(plan, moe.experts);
+  moe.keys = reserve<float>(plan, rows / op.top_k * router_scratch(op, moe.experts));
   moe.row_tokens = reserve<int32_t>(plan, rows);
+  moe.row_shares = reserve<float>(plan, rows);
   moe.tiles = reserve<Tile>(plan, busy_experts + rows / kTileRows);
   moe.staged = reserve<std::byte>(
       plan, rows * std::max(moe.up.staged_row_bytes(), moe.down.staged_row_bytes()));

@@ -25,6 +25,7 @@ void stage_tiles(const Cores& cores, const Projection& projection, std::span<con
       cores.routines->stage(
           projection,
           {.x = arrays.x + (arrays.x_rows == nullptr ? row : arrays.x_rows[row]) * panel.columns,
+           .factor = arrays.row_factors == nullptr ? 1 : arrays.row_factors[row],
            .first_block = first_block,
            .end_block = std::min(first_block + kStageBlocks, panel.blocks),
            .tile = arrays.staged + tile.first_row * projection.staged_row_bytes(),

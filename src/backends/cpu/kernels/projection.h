@@ -32,7 +32,8 @@ double flops_per_row(const Projection& projection);
 
 struct ProjectionArrays {
   const float* x;
-  const int32_t* x_rows;  // The row of x that each row takes; null for its own.
+  const int32_t* x_rows;     // The row of x that each row takes; null for its own.
+  const float* row_factors;  // Multiply each row's input; may be null.
   const std::byte* matrices;
   const float* bias;
   const float* gate_bias;

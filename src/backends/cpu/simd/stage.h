@@ -40,9 +40,9 @@ inline void stage(const Projection& projection, const StageTask& task) {
   for (int64_t block = task.first_block; block < task.end_block; ++block) {
     const float* x = task.x + block * kBlockColumns;
     float padded[kBlockColumns];
-    if (const int64_t left = projection.panel.columns - block * kBlockColumns;
-        left < kBlockColumns) {
-      std::fill(std::copy_n(x, left, padded), std::end(padded), 0);
+    const int64_t count = std::min(projection.panel.columns - block * kBlockColumns, kBlockColumns);
+    if (count < kBlockColumns || task.factor != 1) {
+      for (int64_t i = 0; i < kBlockColumns; ++i) padded[i] = i < count ? task.factor * x[i] : 0;
       x = padded;
     }
     if (projection.int8_inputs) {

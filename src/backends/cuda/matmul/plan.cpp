@@ -240,6 +240,11 @@ PlanOrRejection plan_moe(const Problem& problem) {
   if (down.matrices > kMaxExperts || op.top_k > kMaxTopK) {
     return Rejection{text("takes at most {} of {} experts", kMaxTopK, kMaxExperts)};
   }
+  if (op.has_sigmoid() || op.groups > 1 || op.scale != 1 || op.weigh_inputs ||
+      problem.weights[MoeOp::kChoiceBias] != nullptr) {
+    return Rejection{"routes only by a plain softmax"};
+  }
+  if (op.rounds_inner()) return Rejection{"cannot round the activations between the products"};
   Plan plan;
   MatmulPlan matmul = plan_first_product<MoeOp>(problem, plan);
   plan.weights.push_back({MoeOp::kDown, &fragment_layout()});
