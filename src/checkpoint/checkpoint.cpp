@@ -42,7 +42,8 @@ bool is_head(const std::string& module) { return module.ends_with("head"); }
 bool is_linear_layer(const MatrixRef& matrix) {
   const std::string module = module_of(matrix.name);
   return matrix.rows > 1 && !module.ends_with("bias") && !is_embedding(module) &&
-         !module.ends_with("gate") && !module.ends_with("router") && !module.ends_with("conv1d");
+         !module.ends_with("gate") && !module.ends_with("router") &&
+         !module.ends_with("router.layer") && !module.ends_with("conv1d");
 }
 
 // What the configs declare for each matrix, standing in for the tensors of random weights.

@@ -58,7 +58,7 @@ SamplingParams read_sampling_defaults(const Json& config, const Json& generation
                           .min_p = number("min_p", 0)};
   check_ranges(defaults, "generation_config.json: ");
   TokenIds& stop_ids = defaults.stop_token_ids;
-  for (const Json& file : {config, generation_config}) {
+  for (const Json& file : {config, config["text_config"], generation_config}) {
     for (const int64_t id : file["eos_token_id"].as_list<int64_t>()) {
       if (id >= 0 && id <= std::numeric_limits<int32_t>::max() &&
           std::ranges::count(stop_ids, id) == 0) {

@@ -55,6 +55,18 @@ Weight select_rows(const Weight& stored, int64_t first_row, int64_t rows, int64_
   return result;
 }
 
+Weight select_head_rows(const Weight& stored, int64_t heads, int64_t first_row, int64_t rows) {
+  Weight stack = stored;
+  stack.matrices *= heads;
+  stack.rows /= heads;
+  return select_rows(stack, first_row, rows);
+}
+
+Weight flatten_stack(Weight stack) {
+  stack.rows *= std::exchange(stack.matrices, 1);
+  return stack;
+}
+
 Weight stack_weights(std::string name, std::span<const Weight> parts) {
   require(!parts.empty(), "{}: expected at least one matrix to stack", name);
   const Weight& first = parts.front();

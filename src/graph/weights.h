@@ -20,6 +20,11 @@ Weight stored_weight(const WeightSource& source, const MatrixRef& matrix,
 // Rows first_row, first_row + row_step, ... of each matrix of a stored weight.
 Weight select_rows(const Weight& stored, int64_t first_row, int64_t rows, int64_t row_step = 1);
 
+// Of a stored matrix whose rows form `heads` equal runs, some rows of each run: as a stack, and as
+// one matrix.
+Weight select_head_rows(const Weight& stored, int64_t heads, int64_t first_row, int64_t rows);
+Weight flatten_stack(Weight stack);
+
 // Weights of one shape as one stack. If their encodings differ, it is widened, with a warning.
 Weight stack_weights(std::string name, std::span<const Weight> parts);
 

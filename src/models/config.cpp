@@ -13,6 +13,10 @@ int64_t read_size(const Json& field, int64_t limit, std::optional<int64_t> fallb
   return size;
 }
 
+int32_t read_span(const Json& field, std::optional<int64_t> fallback) {
+  return static_cast<int32_t>(read_size(field, kMaxContext, fallback));
+}
+
 double read_positive(const Json& field, std::optional<double> fallback) {
   const double number = field.is_null() ? fallback.value_or(0) : field.as<double>();
   if (!std::isfinite(number) || number <= 0) field.refuse("a number above 0");
@@ -26,6 +30,22 @@ Activation read_activation(const Json& field) {
   if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::gelu_tanh;
   if (name == "relu2") return Activation::relu2;
   field.refuse("one of silu, swish, gelu, gelu_pytorch_tanh, gelu_new, relu2");
+}
+
+Json first_of(const Json& config, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (config.has(name)) return config[name];
+  }
+  return config[*names.begin()];
+}
+
+MoeOp read_sigmoid_routing(const Json& config) {
+  const int64_t groups = read_size(config["n_group"], kMaxExperts, 1);
+  return {.routing =
+              config.get("norm_topk_prob", true) ? Routing::sigmoid_renormalized : Routing::sigmoid,
+          .groups = static_cast<int32_t>(groups),
+          .top_groups = static_cast<int32_t>(read_size(config["topk_group"], groups, 1)),
+          .scale = static_cast<float>(read_positive(config["routed_scaling_factor"], 1))};
 }
 
 void refuse_unimplemented_fields(const Json& config) {

@@ -3,9 +3,11 @@
 // Checked fields of config.json.
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 
 #include "checkpoint/json.h"
+#include "graph/ops/moe.h"
 #include "nybble/options.h"
 
 namespace nybble::models {
@@ -21,9 +23,15 @@ constexpr int64_t kMaxContext = 1 << 24;  // Rotary angles take the position as 
 
 // An integer from 1 to `limit`. Without a fallback the field is required.
 int64_t read_size(const Json& field, int64_t limit, std::optional<int64_t> fallback = {});
+// A count of positions.
+int32_t read_span(const Json& field, std::optional<int64_t> fallback = {});
 // A finite number above 0.
 double read_positive(const Json& field, std::optional<double> fallback = {});
 Activation read_activation(const Json& field);
+// Of a field's several names, the first that is set, or else the first.
+Json first_of(const Json& config, std::initializer_list<const char*> names);
+// DeepSeek-V3's rule, which others have adopted: sigmoid scores, groups and a scale.
+MoeOp read_sigmoid_routing(const Json& config);
 
 // Refuses the fields with which other libraries change a decoder's arithmetic, and nybble does not.
 void refuse_unimplemented_fields(const Json& config);

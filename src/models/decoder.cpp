@@ -1,130 +1,184 @@
 #include "models/decoder.h"
 
 #include <cmath>
-#include <utility>
 #include <vector>
 
 #include "core/error.h"
 #include "models/config.h"
 
 namespace nybble::models {
-namespace {
 
-constexpr const char* kEmbedding = "model.embed_tokens";
-constexpr const char* kHead = "lm_head";
-
-std::string module_of(int64_t layer, const char* part) {
-  return text("model.layers.{}.{}", layer, part);
-}
-
-}  // namespace
-
-Decoder::Decoder(const Json& config, const StepInputs& inputs, Modules& modules,
+Decoder::Decoder(const Json& config, const Names& names, const StepInputs& inputs, Modules& modules,
                  GraphBuilder& graph)
-    : config_(config),
+    : config_(config.has("text_config") ? config["text_config"] : config),
+      names_(names),
       inputs_(inputs),
       modules_(modules),
       graph_(graph),
-      vocabulary_(read_size(config["vocab_size"], kMaxVocabulary)),
-      layers_(read_size(config["num_hidden_layers"], kMaxLayers)),
-      width_(read_size(config["hidden_size"], kMaxWidth)),
-      heads_(read_size(config["num_attention_heads"], kMaxHeads)),
-      kv_heads_(read_size(config["num_key_value_heads"], heads_, heads_)),
-      head_size_(read_size(config["head_dim"], kMaxHeadSize, width_ / heads_)),
-      epsilon_(static_cast<float>(read_positive(config["rms_norm_eps"], 1e-6))),
-      activation_(read_activation(config["hidden_act"])) {
-  refuse_unimplemented_fields(config);
-  if (heads_ % kv_heads_ != 0) {
-    config["num_key_value_heads"].refuse(text("a divisor of num_attention_heads, {}", heads_));
-  }
-  require(head_size_ % 2 == 0, "{}: expected an even size, found {}", config["head_dim"].where(),
-          head_size_);
-  rope_ = read_rope_table(config, head_size_);
-  frequencies_ = modules.constant("rope.frequencies", rope_.frequencies);
+      tied_(config_.get("tie_word_embeddings", config.get("tie_word_embeddings", false))),
+      vocabulary_(read_size(config_["vocab_size"], kMaxVocabulary)),
+      layers_(read_size(config_["num_hidden_layers"], kMaxLayers)),
+      width_(read_size(config_["hidden_size"], kMaxWidth)),
+      epsilon_(static_cast<float>(
+          read_positive(first_of(config_, {"rms_norm_eps", "layer_norm_epsilon"}), 1e-6))) {
+  refuse_unimplemented_fields(config_);
 }
 
 ValueId Decoder::stack(const Branch& mix_tokens, const Branch& feed_forward) {
-  ValueId x = modules_.embedding(kEmbedding, inputs_.ids, vocabulary_, width_);
+  return logits(layers(embed(), mix_tokens, feed_forward));
+}
+
+ValueId Decoder::embed() {
+  return modules_.embedding(in_trunk(names_.embedding), inputs_.ids, vocabulary_, width_);
+}
+
+ValueId Decoder::layers(ValueId x, const Branch& mix_tokens, const Branch& feed_forward) {
   for (int64_t layer = 0; layer < layers_; ++layer) {
-    graph_.set_scope(text("model.layers.{}", layer));
-    const auto normed = [&](const char* norm) {
-      return modules_.rms_norm(module_of(layer, norm), x, epsilon_);
-    };
-    x = graph_.add(x, mix_tokens(layer, normed("input_layernorm")));
-    x = graph_.add(x, feed_forward(layer, normed("post_attention_layernorm")));
+    x = residual(layer, x, "input_layernorm", mix_tokens);
+    x = residual(layer, x, "post_attention_layernorm", feed_forward);
   }
+  return x;
+}
+
+ValueId Decoder::residual(int64_t layer, ValueId x, const char* norm, const Branch& branch) {
+  graph_.set_scope(in_trunk(text("layers.{}", layer)));
+  return graph_.add(x, branch(layer, modules_.rms_norm(module(layer, norm), x, epsilon_)));
+}
+
+ValueId Decoder::logits(ValueId x, double scale) {
   graph_.set_scope("");
-  x = graph_.take_rows(modules_.rms_norm("model.norm", x, epsilon_), inputs_.logit_rows);
-  return config_.get("tie_word_embeddings", false)
-             ? modules_.tied_logits(kHead, kEmbedding, x, vocabulary_)
-             : modules_.logits(kHead, x, vocabulary_);
+  x = modules_.rms_norm(in_trunk(names_.final_norm), x, epsilon_);
+  x = scaled(graph_.take_rows(x, inputs_.logit_rows), scale);
+  return tied_ ? modules_.tied_logits(names_.head, in_trunk(names_.embedding), x, vocabulary_)
+               : modules_.logits(names_.head, x, vocabulary_);
+}
+
+AttentionOp Decoder::attention_op(const AttentionOptions& options) const {
+  AttentionOp op = options.op;
+  const Json kv_heads = config_["num_key_value_heads"];
+  op.heads = static_cast<int32_t>(read_size(config_["num_attention_heads"], kMaxHeads));
+  op.kv_heads = static_cast<int32_t>(read_size(kv_heads, op.heads, op.heads));
+  op.head_size =
+      static_cast<int32_t>(read_size(config_["head_dim"], kMaxHeadSize, width_ / op.heads));
+  if (op.heads % op.kv_heads != 0) {
+    kv_heads.refuse(text("a divisor of num_attention_heads, {}", op.heads));
+  }
+  require(op.head_size % 2 == 0, "{}: expected an even size, found {}", config_["head_dim"].where(),
+          op.head_size);
+  op.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(op.head_size)));
+  return op;
 }
 
 ValueId Decoder::attention(int64_t layer, ValueId x, const AttentionOptions& options) {
-  const std::string module = module_of(layer, "self_attn");
+  const std::string name = module(layer, options.module);
+  const AttentionOp op = attention_op(options);
   const Dim tokens = graph_.type(x).shape.front();
   const auto project = [&](const char* part, int64_t heads) {
-    return modules_.linear(text("{}.{}_proj", module, part), x, heads * head_size_,
+    return modules_.linear(text("{}.{}_proj", name, part), x, heads * op.head_size,
                            options.qkv_bias);
   };
   const auto project_and_rotate = [&](const char* part, int64_t heads) {
-    ValueId y = graph_.reshape(project(part, heads), {tokens, {heads}, {head_size_}});
-    if (options.head_norms) y = modules_.rms_norm(text("{}.{}_norm", module, part), y, epsilon_);
-    y = graph_.rope(y, inputs_.batch.positions, frequencies_, {.gain = rope_.gain});
-    return graph_.reshape(y, {tokens, {heads * head_size_}});
+    ValueId y = project(part, heads);
+    if (!options.head_norms && options.rotary == Rotary::none) return y;
+    y = graph_.reshape(y, {tokens, {heads}, {op.head_size}});
+    if (options.head_norms) y = modules_.rms_norm(text("{}.{}_norm", name, part), y, epsilon_);
+    y = rotate(y, rotated_size(config_, op.head_size, options.partial_rotary), options.rotary);
+    return graph_.reshape(y, {tokens, {heads * op.head_size}});
   };
-  const ValueId qkv = graph_.concat({project_and_rotate("q", heads_),
-                                     project_and_rotate("k", kv_heads_), project("v", kv_heads_)});
-  const ValueId mixed = graph_.attention(qkv, inputs_.batch,
-                                         {.heads = static_cast<int32_t>(heads_),
-                                          .kv_heads = static_cast<int32_t>(kv_heads_),
-                                          .head_size = static_cast<int32_t>(head_size_),
-                                          .scale = 1 / std::sqrt(static_cast<float>(head_size_)),
-                                          .window = static_cast<int32_t>(options.window)});
-  return modules_.linear(module + ".o_proj", mixed, width_, options.output_bias);
+  const ValueId qkv =
+      graph_.concat({project_and_rotate("q", op.heads), project_and_rotate("k", op.kv_heads),
+                     project("v", op.kv_heads)});
+  const ValueId mixed = graph_.attention(qkv, inputs_.batch, op);
+  return modules_.linear(name + ".o_proj", mixed, width_, options.output_bias);
 }
 
-ValueId Decoder::mlp(int64_t layer, ValueId x, bool bias) {
-  const std::string module = module_of(layer, "mlp");
-  const int64_t inner = read_size(config_["intermediate_size"], kMaxWidth);
-  const ValueId gate = modules_.linear(module + ".gate_proj", x, inner, bias);
-  const ValueId up = modules_.linear(module + ".up_proj", x, inner, bias);
-  return modules_.linear(module + ".down_proj", graph_.activate(gate, activation_, up), width_,
-                         bias);
+Activation Decoder::activation_or_default(std::optional<Activation> activation) const {
+  return activation ? *activation : read_activation(config_["hidden_act"]);
 }
 
-ValueId Decoder::mixture_of_experts(int64_t layer, ValueId x, Routing routing) {
-  const std::string module = module_of(layer, "mlp");
-  experts_ = read_size(
-      config_[config_.has("num_local_experts") ? "num_local_experts" : "num_experts"], kMaxExperts);
+ValueId Decoder::mlp(int64_t layer, ValueId x, const MlpOptions& options) {
+  const std::string name = module(layer, options.module);
+  const int64_t inner =
+      options.width != 0 ? options.width : read_size(config_["intermediate_size"], kMaxWidth);
+  const Activation activation = activation_or_default(options.activation);
+  const auto project = [&](const char* part) {
+    return modules_.linear(name + part, x, inner, options.bias);
+  };
+  const ValueId first = project(options.gated ? ".gate_proj" : ".up_proj");
+  const ValueId y =
+      graph_.activate(first, activation, options.gated ? project(".up_proj") : kAbsent);
+  return modules_.linear(name + ".down_proj", y, width_, options.bias);
+}
+
+ValueId Decoder::mixture_of_experts(int64_t layer, ValueId x, const MoeOptions& options) {
+  const std::string name = module(layer, options.module);
+  experts_ = read_size(first_of(config_, {"num_experts", "num_local_experts", "n_routed_experts"}),
+                       kMaxExperts);
   top_k_ = read_size(config_["num_experts_per_tok"], experts_);
-  const int64_t inner = read_size(config_["moe_intermediate_size"], kMaxWidth);
-  const ValueId router_logits = modules_.logits(module + ".gate", x, experts_);
-  return modules_.experts(
-      module + ".experts", x, router_logits, inner,
-      {.activation = activation_, .routing = routing, .top_k = static_cast<int32_t>(top_k_)});
+  MoeOp op = options.op;
+  op.top_k = static_cast<int32_t>(top_k_);
+  op.activation = activation_or_default(options.activation);
+  ExpertOptions experts = options.experts;
+  if (experts.width == 0) experts.width = read_size(config_["moe_intermediate_size"], kMaxWidth);
+
+  const ValueId router_logits =
+      modules_.logits(text("{}.{}", name, options.router), x, experts_, options.router_bias);
+  const ValueId routed = modules_.experts(name, x, router_logits, experts, op);
+  if (!options.shared) return routed;
+  MlpOptions shared = *options.shared;
+  shared.module = text("{}.{}", options.module, shared.module);
+  return graph_.add(routed, mlp(layer, x, shared));
 }
 
-int64_t Decoder::sliding_window() const {
+ValueId Decoder::rotate(ValueId x, int64_t rotated, Rotary rotary) {
+  if (rotary == Rotary::none) return x;
+  if (!rope_) {
+    rope_ = read_rope_table(config_, rotated);
+    frequencies_ = modules_.constant("rope.frequencies", rope_->frequencies);
+  }
+  return graph_.rope(x, inputs_.batch.positions, frequencies_,
+                     {.pairs = rotary == Rotary::pairs, .gain = rope_->gain});
+}
+
+ValueId Decoder::scaled(ValueId x, double factor) {
+  if (factor == 1) return x;
+  const WeightId factors = modules_.filled(graph_.type(x).shape.back().factor, factor);
+  return graph_.binary_constant(BinaryOp::Kind::multiply, x, factors);
+}
+
+int32_t Decoder::sliding_window() const {
   const bool on = config_.get("use_sliding_window", false) && config_.has("sliding_window");
-  return on ? read_size(config_["sliding_window"], kMaxContext) : 0;
+  return on ? read_span(config_["sliding_window"]) : 0;
 }
 
-int64_t Decoder::window_of(int64_t layer) const {
-  const std::vector<Json> types = config_["layer_types"].items();
-  const int64_t window = sliding_window();
-  if (types.empty()) return layer >= config_.get<int64_t>("max_window_layers", 28) ? window : 0;
-  if (std::ssize(types) < layers_) config_["layer_types"].refuse(text("{} entries", layers_));
-  const auto type = types[layer].as<std::string>();
-  if (type == "full_attention") return 0;
-  if (type == "sliding_attention" && window != 0) return window;
-  types[layer].refuse("full_attention, or sliding_attention with use_sliding_window");
+int32_t Decoder::window_of(int64_t layer) const {
+  const Json type = of_layer("layer_types", layer);
+  const int32_t window = sliding_window();
+  if (type.is_null()) return layer >= config_.get<int64_t>("max_window_layers", 28) ? window : 0;
+  if (type.as<std::string>() == "full_attention") return 0;
+  if (type.as<std::string>() == "sliding_attention" && window != 0) return window;
+  type.refuse("full_attention, or sliding_attention with use_sliding_window");
+}
+
+Json Decoder::of_layer(std::string_view list, int64_t layer) const {
+  const std::vector<Json> entries = config_[list].items();
+  if (entries.empty()) return {};
+  if (std::ssize(entries) < layers_) config_[list].refuse(text("{} entries", layers_));
+  return entries[layer];
+}
+
+std::string Decoder::in_trunk(std::string_view part) const {
+  return text("{}.{}", names_.trunk, part);
+}
+
+std::string Decoder::module(int64_t layer, std::string_view part) const {
+  return in_trunk(text("layers.{}.{}", layer, part));
 }
 
 Model Decoder::describe() const {
   return {.vocabulary = vocabulary_,
           .layers = layers_,
-          .max_context = rope_.context,
+          .max_context = rope_ ? rope_->context : read_span(config_["max_position_embeddings"]),
           .experts = experts_,
           .experts_per_token = top_k_};
 }

@@ -5,9 +5,11 @@
 namespace nybble::models {
 
 // Each builds the whole forward pass and returns the logits.
+ValueId granite_moe(Decoder& decoder);
 ValueId llama(Decoder& decoder);
 ValueId qwen2(Decoder& decoder);
 ValueId qwen3(Decoder& decoder);
 ValueId qwen3_moe(Decoder& decoder);
+ValueId qwen3_vl_moe(Decoder& decoder);
 
 }  // namespace nybble::models

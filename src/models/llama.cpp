@@ -10,7 +10,7 @@ ValueId llama(Decoder& decoder) {
         return decoder.attention(layer, x,
                                  {.qkv_bias = attention_bias, .output_bias = attention_bias});
       },
-      [&](int64_t layer, ValueId x) { return decoder.mlp(layer, x, mlp_bias); });
+      [&](int64_t layer, ValueId x) { return decoder.mlp(layer, x, {.bias = mlp_bias}); });
 }
 
 }  // namespace nybble::models

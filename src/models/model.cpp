@@ -3,6 +3,8 @@
 #include <array>
 #include <string_view>
 
+#include "core/error.h"
+#include "core/log.h"
 #include "models/families.h"
 
 namespace nybble::models {
@@ -12,13 +14,19 @@ struct Family {
   std::string_view architecture;
   std::string_view model_type;
   ValueId (*build)(Decoder& decoder);
+  Names names;
 };
 
+constexpr Names kQwenMultimodal{.trunk = "model.language_model"};
+
 constexpr std::array kFamilies{
+    Family{"GraniteMoeForCausalLM", "granitemoe", granite_moe},
     Family{"LlamaForCausalLM", "llama", llama},
     Family{"Qwen2ForCausalLM", "qwen2", qwen2},
     Family{"Qwen3ForCausalLM", "qwen3", qwen3},
     Family{"Qwen3MoeForCausalLM", "qwen3_moe", qwen3_moe},
+    Family{"Qwen3VLForConditionalGeneration", "qwen3_vl", qwen3, kQwenMultimodal},
+    Family{"Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe", qwen3_vl_moe, kQwenMultimodal},
 };
 
 // A config that was saved without a model has only a model_type.
@@ -41,9 +49,12 @@ Model build_model(const Checkpoint& checkpoint, const BuildOptions& options,
                   const StepInputs& inputs, GraphBuilder& graph) {
   const Family& family = find_family(checkpoint.config());
   Modules modules(checkpoint, options, graph);
-  Decoder decoder(checkpoint.config(), inputs, modules, graph);
+  Decoder decoder(checkpoint.config(), family.names, inputs, modules, graph);
   const ValueId logits = family.build(decoder);
   modules.check_quantize_option();
+  if (checkpoint.config().has("text_config")) {
+    warn(text("{} is multimodal; only its text model is loaded", family.architecture));
+  }
   Model model = decoder.describe();
   model.architecture = family.architecture;
   model.weights = modules.source();

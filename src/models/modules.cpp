@@ -1,5 +1,6 @@
 #include "models/modules.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -33,14 +34,14 @@ ValueId Modules::rms_norm(const std::string& module, ValueId x, float epsilon) {
 
 ValueId Modules::linear(const std::string& module, ValueId x, int64_t outputs, bool bias) {
   const MatrixRef matrix = matrix_of(module, outputs, columns(x));
-  LinearWeights weights{.up = graph_.weight(quantizable(matrix))};
-  if (bias) weights.up_bias = as_stored({.name = module + ".bias", .columns = outputs});
+  const LinearWeights weights{.up = graph_.weight(quantizable(matrix)),
+                              .up_bias = bias_of(module, outputs, bias)};
   return graph_.linear(input_for(matrix, x), weights);
 }
 
-ValueId Modules::logits(const std::string& module, ValueId x, int64_t outputs) {
+ValueId Modules::logits(const std::string& module, ValueId x, int64_t outputs, bool bias) {
   const MatrixRef matrix = matrix_of(module, outputs, columns(x));
-  const LinearWeights weights{.up = as_stored(matrix)};
+  const LinearWeights weights{.up = as_stored(matrix), .up_bias = bias_of(module, outputs, bias)};
   return graph_.linear(input_for(matrix, x), weights, {.f32_output = true});
 }
 
@@ -51,36 +52,81 @@ ValueId Modules::tied_logits(const std::string& module, const std::string& embed
   return logits(own ? module : embedding, x, outputs);
 }
 
-ValueId Modules::experts(const std::string& module, ValueId x, ValueId router_logits, int64_t width,
-                         const MoeOp& op) {
+ValueId Modules::experts(const std::string& block, ValueId x, ValueId router_logits,
+                         const ExpertOptions& options, const MoeOp& op) {
   const int64_t count = columns(router_logits);
-  const int64_t hidden = columns(x);
-  const auto stack = [&](const char* projection, int64_t rows, int64_t row_length) {
-    std::vector<Weight> parts;
-    parts.reserve(count);
-    for (int64_t expert = 0; expert < count; ++expert) {
-      const std::string name = text("{}.{}.{}", module, expert, projection);
-      parts.push_back(expert_weight(matrix_of(name, rows, row_length)));
-    }
-    return graph_.weight(stack_weights(text("{}.{}", module, projection), parts));
-  };
-
-  MoeWeights weights;
-  if (const std::string stacked = module + ".gate_up_proj"; checkpoint_.has(stacked)) {
-    const Weight gate_up = expert_weight({stacked, count, 2 * width, hidden});
-    weights.gate = graph_.weight(select_rows(gate_up, 0, width));
-    weights.up = graph_.weight(select_rows(gate_up, width, width));
-    weights.down = graph_.weight(expert_weight({module + ".down_proj", count, hidden, width}));
-  } else {
-    weights.gate = stack("gate_proj", width, hidden);
-    weights.up = stack("up_proj", width, hidden);
-    weights.down = stack("down_proj", hidden, width);
+  const bool stacked = options.usually_stacked
+                           ? !checkpoint_.has(block + ".experts.0.down_proj.weight")
+                           : checkpoint_.has(text("{}.{}", block, options.gate_up_stack));
+  MoeWeights weights = stacked ? stacked_experts(block, count, columns(x), options)
+                               : separate_experts(block, count, columns(x), options);
+  if (options.choice_bias) {
+    weights.choice_bias =
+        as_stored({.name = block + ".gate.e_score_correction_bias", .columns = count});
   }
   return graph_.moe(x, router_logits, weights, op);
 }
 
+MoeWeights Modules::separate_experts(const std::string& block, int64_t count, int64_t hidden,
+                                     const ExpertOptions& options) {
+  const auto stack = [&](const char* projection, int64_t outputs, int64_t inputs,
+                         WeightId& matrices, WeightId& biases) {
+    std::vector<Weight> matrix_parts;
+    std::vector<Weight> bias_parts;
+    for (int64_t expert = 0; expert < count; ++expert) {
+      const std::string module = text("{}.experts.{}.{}", block, expert, projection);
+      matrix_parts.push_back(expert_weight(matrix_of(module, outputs, inputs)));
+      if (!options.bias) continue;
+      bias_parts.push_back(stored_weight(*source_, {.name = module + ".bias", .columns = outputs}));
+    }
+    const std::string name = text("{}.experts.{}", block, projection);
+    matrices = graph_.weight(stack_weights(name, matrix_parts));
+    if (options.bias) biases = graph_.weight(stack_weights(name + ".bias", bias_parts));
+  };
+  MoeWeights weights;
+  if (options.gated) stack("gate_proj", options.width, hidden, weights.gate, weights.gate_bias);
+  stack("up_proj", options.width, hidden, weights.up, weights.up_bias);
+  stack("down_proj", hidden, options.width, weights.down, weights.down_bias);
+  return weights;
+}
+
+MoeWeights Modules::stacked_experts(const std::string& block, int64_t count, int64_t hidden,
+                                    const ExpertOptions& options) {
+  const int64_t width = options.width;
+  const std::string gate_up = text("{}.{}", block, options.gate_up_stack);
+  const std::string down = text("{}.{}", block, options.down_stack);
+  const auto split = [&](const Weight& both, WeightId& gate, WeightId& up) {
+    const int64_t step = options.interleaved ? 2 : 1;
+    if (options.gated) gate = graph_.weight(select_rows(both, 0, width, step));
+    up =
+        graph_.weight(options.gated ? select_rows(both, step == 2 ? 1 : width, width, step) : both);
+  };
+  const int64_t rows = options.gated ? 2 * width : width;
+  MoeWeights weights;
+  split(expert_weight({gate_up, count, rows, hidden, options.transposed}), weights.gate,
+        weights.up);
+  weights.down = graph_.weight(expert_weight({down, count, hidden, width, options.transposed}));
+  if (options.bias) {
+    // As one column, so that they split as the matrix does.
+    split(stored_weight(*source_, {gate_up + "_bias", count, rows, 1}), weights.gate_bias,
+          weights.up_bias);
+    weights.down_bias = as_stored({down + "_bias", count, 1, hidden});
+  }
+  return weights;
+}
+
 WeightId Modules::constant(const std::string& name, const Tensor& values) {
   return graph_.weight(source_->add(name, values));
+}
+
+WeightId Modules::filled(int64_t count, double value) {
+  const auto [known, is_new] = filled_.try_emplace(text("{} x {}", count, value));
+  if (is_new) {
+    const Tensor values = Tensor::empty(DType::f32, {count});
+    std::fill_n(values.as<float>(), count, static_cast<float>(value));
+    known->second = constant(known->first, values);
+  }
+  return known->second;
 }
 
 void Modules::check_quantize_option() const {
@@ -97,6 +143,10 @@ int64_t Modules::columns(ValueId x) const { return graph_.type(x).shape.back().f
 
 WeightId Modules::as_stored(const MatrixRef& matrix) {
   return graph_.weight(stored_weight(*source_, matrix));
+}
+
+WeightId Modules::bias_of(const std::string& module, int64_t outputs, bool present) {
+  return present ? as_stored({.name = module + ".bias", .columns = outputs}) : kAbsent;
 }
 
 Weight Modules::quantizable(const MatrixRef& matrix) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -8,6 +9,20 @@
 #include "models/model.h"
 
 namespace nybble::models {
+
+// The experts of a block. They are stored one by one, as experts.N.up_proj and so on, or as two
+// stacks; either loads.
+struct ExpertOptions {
+  int64_t width = 0;
+  bool gated = true;
+  bool bias = false;
+  bool choice_bias = false;      // gate.e_score_correction_bias
+  bool usually_stacked = false;  // Which form is expected if the checkpoint has neither.
+  bool transposed = false;       // Unquantized stacks are [experts, inputs, outputs].
+  bool interleaved = false;      // A stack's even rows are the gate, rather than its first half.
+  const char* gate_up_stack = "experts.gate_up_proj";
+  const char* down_stack = "experts.down_proj";
+};
 
 // Puts a checkpoint's modules into a graph, by name ("model.layers.0.mlp.up_proj"). All that
 // depends on how they are stored or quantized is settled here, so no model file sees it.
@@ -19,17 +34,17 @@ class Modules {
   ValueId rms_norm(const std::string& module, ValueId x, float epsilon);
   ValueId linear(const std::string& module, ValueId x, int64_t outputs, bool bias);
   // A router or an output head: the result is f32, and the `quantize` option passes it by.
-  ValueId logits(const std::string& module, ValueId x, int64_t outputs);
+  ValueId logits(const std::string& module, ValueId x, int64_t outputs, bool bias = false);
   // An output head that shares the table of `embedding`, unless it is stored in a format of its
   // own.
   ValueId tied_logits(const std::string& module, const std::string& embedding, ValueId x,
                       int64_t outputs);
-  // Gated experts, stored one by one or stacked.
-  ValueId experts(const std::string& module, ValueId x, ValueId router_logits, int64_t width,
-                  const MoeOp& op);
+  ValueId experts(const std::string& block, ValueId x, ValueId router_logits,
+                  const ExpertOptions& options, const MoeOp& op);
 
   // An array that the model computes from its config.
   WeightId constant(const std::string& name, const Tensor& values);
+  WeightId filled(int64_t count, double value);
 
   // Once all modules are in: tells the user if the `quantize` option found nothing to do.
   void check_quantize_option() const;
@@ -39,6 +54,11 @@ class Modules {
   int64_t columns(ValueId x) const;
   WeightId as_stored(const MatrixRef& matrix);
   Weight quantizable(const MatrixRef& matrix);
+  WeightId bias_of(const std::string& module, int64_t outputs, bool present);
+  MoeWeights separate_experts(const std::string& block, int64_t count, int64_t hidden,
+                              const ExpertOptions& options);
+  MoeWeights stacked_experts(const std::string& block, int64_t count, int64_t hidden,
+                             const ExpertOptions& options);
   Weight expert_weight(const MatrixRef& matrix);
   ValueId input_for(const MatrixRef& matrix, ValueId x);
 
@@ -46,6 +66,7 @@ class Modules {
   BuildOptions options_;
   GraphBuilder& graph_;
   std::shared_ptr<MemorySource> source_;
+  std::map<std::string, WeightId> filled_;
   bool found_floats_ = false;  // Among the weights that `quantize` applies to.
   bool found_requested_format_ = false;
 };

@@ -5,7 +5,8 @@ namespace nybble::models {
 ValueId qwen2(Decoder& decoder) {
   return decoder.stack(
       [&](int64_t layer, ValueId x) {
-        return decoder.attention(layer, x, {.qkv_bias = true, .window = decoder.window_of(layer)});
+        return decoder.attention(layer, x,
+                                 {.qkv_bias = true, .op = {.window = decoder.window_of(layer)}});
       },
       [&](int64_t layer, ValueId x) { return decoder.mlp(layer, x); });
 }

@@ -10,7 +10,7 @@ ValueId qwen3(Decoder& decoder) {
                                  {.qkv_bias = bias,
                                   .output_bias = bias,
                                   .head_norms = true,
-                                  .window = decoder.window_of(layer)});
+                                  .op = {.window = decoder.window_of(layer)}});
       },
       [&](int64_t layer, ValueId x) { return decoder.mlp(layer, x); });
 }

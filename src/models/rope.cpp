@@ -61,23 +61,42 @@ double yarn_gain(const Json& scaling, double factor) {
                        both ? gain(slope) / gain(divisor_slope) : gain(1));
 }
 
+Json scaling_of(const Json& config) {
+  return config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
+}
+
+Json rope_field(const Json& config, const char* name) {
+  const Json scaling = scaling_of(config);
+  return (scaling.has(name) ? scaling : config)[name];
+}
+
 }  // namespace
 
-RopeTable read_rope_table(const Json& config, int64_t head_size) {
-  const Json scaling =
-      config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
-  const auto field = [&](const char* name) { return (scaling.has(name) ? scaling : config)[name]; };
+int64_t rotated_size(const Json& config, int64_t head_size, bool partial) {
+  const Json field = rope_field(config, "partial_rotary_factor");
+  const double share = read_positive(field, 1);
+  if (share == 1) return head_size;
+  if (!partial) field.refuse("1");
+  const auto size = static_cast<int64_t>(std::min(share, 1.0) * static_cast<double>(head_size));
+  if (share > 1 || size == 0 || size % 2 != 0) field.refuse("an even part of the head size");
+  return size;
+}
+
+RopeTable read_rope_table(const Json& config, int64_t rotated) {
+  const Json scaling = scaling_of(config);
+  const auto field = [&](const char* name) { return rope_field(config, name); };
   for (const auto& [name, value] : scaling.members()) {
-    if (value.is_object() || value.is_array()) value.refuse("one setting for all layers and axes");
+    // The sections share the frequencies among an image's axes. Text has one position on them all.
+    if (name != "mrope_section" && (value.is_object() || value.is_array())) {
+      value.refuse("one setting for all layers and axes");
+    }
   }
-  const Json rotated_share = field("partial_rotary_factor");
-  if (read_positive(rotated_share, 1) != 1) rotated_share.refuse("1");
   const double theta = read_positive(field("rope_theta"), 10000);
   if (theta <= 1) field("rope_theta").refuse("a number above 1");
 
-  RopeTable table{.frequencies = Tensor::empty(DType::f32, {head_size / 2}),
+  RopeTable table{.frequencies = Tensor::empty(DType::f32, {rotated / 2}),
                   .context = read_size(config["max_position_embeddings"], kMaxContext)};
-  const std::span frequencies(table.frequencies.as<float>(), head_size / 2);
+  const std::span frequencies(table.frequencies.as<float>(), rotated / 2);
   for (size_t i = 0; i < frequencies.size(); ++i) {
     const double exponent = static_cast<double>(i) / static_cast<double>(frequencies.size());
     frequencies[i] = static_cast<float>(std::pow(theta, -exponent));

@@ -44,7 +44,7 @@ TEST(Models, BadOrUnimplementedFieldsAreRefusedByName) {
       {"final_logit_softcapping", "30.0"},
       {"rope_scaling", R"({"type": "dynamic", "factor": 2})"},
       {"rope_scaling", R"({"rope_type": "llama3"})"},
-      {"rope_parameters", R"({"mrope_section": [8, 12, 12]})"},
+      {"rope_parameters", R"({"long_factor": [8, 12, 12]})"},
       {"rope_parameters", R"({"full_attention": {"rope_theta": 100}})"},
   };
   for (const auto& [name, value] : fields) EXPECT_REFUSED(explain_with({{name, value}}), name);
