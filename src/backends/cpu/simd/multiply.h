@@ -10,7 +10,7 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::NYBBLE_SET {
 
 // Covers the latency of memory. Panels lie one after another, so it runs on into the next.
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 8192;
 constexpr int64_t kMaxHeaderBytes = kPanelRows * (sizeof(float) + sizeof(int8_t));
 
 using FloatBlock = std::array<float, kBlockColumns>;
