@@ -17,6 +17,7 @@ class NYBBLE_API Linear {
  public:
   explicit Linear(const Parameter& weight, const Parameter& bias = {},
                   const ProgramOptions& options = {});
+  Linear(const LinearParameters& parameters, const ProgramOptions& options);
 
   // [..., K] -> [..., N]
   Tensor operator()(const Tensor& x, void* stream = nullptr) const;

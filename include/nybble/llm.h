@@ -12,6 +12,7 @@
 #include "nybble/export.h"
 #include "nybble/format.h"
 #include "nybble/generation.h"
+#include "nybble/kernels.h"
 #include "nybble/options.h"
 #include "nybble/report.h"
 
@@ -30,6 +31,7 @@ struct ModelOptions {
   std::string kv_cache_dtype = "auto";  // auto or bf16
   int tensor_parallel_size = 1;
   bool random_weights = false;  // Needs only the configs.
+  KernelOptions kernels;
 
   // For each of these, 0 lets nybble choose.
   int64_t max_context = 0;      // Prompt plus answer: the model's limit, or what memory allows.

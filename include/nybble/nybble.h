@@ -7,6 +7,7 @@
 #include "nybble/error.h"
 #include "nybble/format.h"
 #include "nybble/generation.h"
+#include "nybble/kernels.h"
 #include "nybble/layers.h"
 #include "nybble/llm.h"
 #include "nybble/log.h"

@@ -8,6 +8,7 @@
 
 #include "nybble/export.h"
 #include "nybble/format.h"
+#include "nybble/kernels.h"
 #include "nybble/options.h"
 #include "nybble/parameter.h"
 #include "nybble/report.h"
@@ -31,6 +32,12 @@ struct Expr {
   int32_t id = -1;
 };
 
+// How activations are rounded before a product, as by ProgramBuilder::quantize. fp32 leaves them.
+struct Rounding {
+  Format format = Format::fp32;
+  float amax = 0;
+};
+
 // f(x up^T + bias), or with a gate, f(x gate^T + gate_bias) * (x up^T + bias).
 struct LinearParameters {
   Parameter up;  // [N, K]
@@ -38,6 +45,7 @@ struct LinearParameters {
   Parameter gate;
   Parameter gate_bias;
   Activation activation = Activation::none;
+  Rounding round_input;
 };
 
 struct MoeParameters {
@@ -50,11 +58,28 @@ struct MoeParameters {
   Activation activation = Activation::silu;
   Routing routing = Routing::softmax_of_chosen;
   int top_k = 1;
+
+  Parameter choice_bias;  // [E], added to the scores for the choice alone.
+  // The experts form equal groups, ranked by the sum of their best `scores_per_group` (1 or 2).
+  // A token chooses within the best `top_groups`.
+  int groups = 1;
+  int top_groups = 1;
+  int scores_per_group = 2;
+  float scale = 1;            // Multiplies the chosen experts' weights.
+  bool weigh_inputs = false;  // The weights multiply the experts' inputs, not their outputs.
+  Rounding round_input;
+  Rounding round_inner;  // The input of `down`.
+
+  // An expert that every token takes, unweighed, unrounded and with the same activation.
+  Parameter shared_up;  // [S, H]
+  Parameter shared_down;
+  Parameter shared_gate;
 };
 
 struct ProgramOptions {
   ActivationMode activations = ActivationMode::automatic;
   int threads = 0;  // On the CPU; 0 takes as many as the process may use.
+  KernelOptions kernels;
 };
 
 struct Timing {

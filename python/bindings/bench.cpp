@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "bench/inputs.h"
+#include "bench/layer.h"
 #include "bench/model.h"
-#include "bench/moe.h"
 #include "bindings.h"
 #include "nybble/layers.h"
 
@@ -16,23 +17,24 @@ namespace {
 
 using nb::literals::operator""_a;
 
-void make_moe_bench(bench::MoeBench* self, int64_t hidden, int64_t intermediate, int64_t experts,
-                    int top_k, const std::string& activation, bool gated, bool biases,
-                    const std::string& format, const std::string& activations,
-                    const std::string& device, int threads) {
-  new (self)
-      bench::MoeBench({.hidden = hidden,
-                       .intermediate = intermediate,
-                       .experts = experts,
-                       .top_k = top_k,
-                       .activation = parse_activation(activation, gated),
-                       .gated = gated,
-                       .biases = biases},
-                      parse_format(format), device, {parse_activation_mode(activations), threads});
+void make_layer_bench(bench::LayerBench* self, int64_t hidden, int64_t intermediate,
+                      int64_t experts, int top_k, const std::string& activation, bool gated,
+                      bool biases, const std::string& format, const std::string& device,
+                      const ProgramOptions& options) {
+  new (self) bench::LayerBench({.hidden = hidden,
+                                .intermediate = intermediate,
+                                .experts = experts,
+                                .top_k = top_k,
+                                .activation = parse_activation(activation, gated),
+                                .gated = gated,
+                                .biases = biases},
+                               parse_format(format), device, options);
 }
 
-nb::dict run_moe(const bench::MoeBench& moe, int64_t tokens, double bytes_per_second) {
-  const bench::MoeResult result = without_gil([&] { return moe.run(tokens, bytes_per_second); });
+nb::dict run_layer(const bench::LayerBench& layer, int64_t tokens, bool skewed,
+                   double bytes_per_second) {
+  const bench::LayerResult result =
+      without_gil([&] { return layer.run(tokens, skewed, bytes_per_second); });
   nb::dict d;
   d["tokens"] = tokens;
   d["activations"] = result.activations;
@@ -44,6 +46,7 @@ nb::dict run_moe(const bench::MoeBench& moe, int64_t tokens, double bytes_per_se
   d["bound"] = result.compute_bound ? "compute" : "memory";
   d["bytes"] = result.bytes;
   d["experts_touched"] = result.experts_touched;
+  d["hot_share"] = result.hot_share;
   d["relative_error"] = result.relative_error;
   d["layers"] = result.layers;
   d["weight_copies"] = result.weight_copies;
@@ -100,11 +103,11 @@ void bind_bench(nb::module_& module) {
     return nb::make_tuple(to_dict(context.info()), rate);
   });
 
-  nb::class_<bench::MoeBench>(module, "MoeBench")
-      .def("__init__", &make_moe_bench, "hidden"_a, "intermediate"_a, "experts"_a, "top_k"_a,
-           "activation"_a, "gated"_a, "biases"_a, "format"_a, "activations"_a, "device"_a,
-           "threads"_a, WithoutGil())
-      .def("run", &run_moe);
+  nb::class_<bench::LayerBench>(module, "LayerBench")
+      .def("__init__", &make_layer_bench, "hidden"_a, "intermediate"_a, "experts"_a, "top_k"_a,
+           "activation"_a, "gated"_a, "biases"_a, "format"_a, "device"_a, "options"_a, WithoutGil())
+      .def("run", &run_layer);
+  module.def("router_logits", &bench::router_logits, WithoutGil());
 
   module.def("bench_model", &run_model, "folder"_a, "options"_a, "progress"_a, "context"_a,
              "batch"_a, "steps"_a, "temperature"_a.none(), "profile"_a);

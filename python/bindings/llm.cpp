@@ -23,7 +23,8 @@ void make_options(ModelOptions* self, const std::string& device, int threads,
                   const std::optional<std::string>& quantize, const std::string& activations,
                   const std::string& kv_cache_dtype, int tensor_parallel_size, bool random_weights,
                   int64_t max_context, int64_t max_sequences, int64_t max_step_tokens,
-                  int64_t kv_cache_tokens, double memory_share, bool prefix_caching) {
+                  int64_t kv_cache_tokens, double memory_share, bool prefix_caching,
+                  const KernelOptions& kernels) {
   new (self)
       ModelOptions{.device = device,
                    .threads = threads,
@@ -32,6 +33,7 @@ void make_options(ModelOptions* self, const std::string& device, int threads,
                    .kv_cache_dtype = kv_cache_dtype,
                    .tensor_parallel_size = tensor_parallel_size,
                    .random_weights = random_weights,
+                   .kernels = kernels,
                    .max_context = max_context,
                    .kv_cache_tokens = kv_cache_tokens,
                    .max_sequences = max_sequences,
@@ -113,7 +115,7 @@ void bind_llm(nb::module_& module) {
       .def("__init__", &make_options, "device"_a, "threads"_a, "quantize"_a.none(), "activations"_a,
            "kv_cache_dtype"_a, "tensor_parallel_size"_a, "random_weights"_a, "max_context"_a,
            "max_sequences"_a, "max_step_tokens"_a, "kv_cache_tokens"_a, "memory_share"_a,
-           "prefix_caching"_a);
+           "prefix_caching"_a, "kernels"_a);
 
   nb::class_<LLM>(module, "LLM")
       .def(

@@ -49,27 +49,45 @@ def quantize(x: Tensor, format: str, /) -> QuantizedTensor: ...
 class Parameter:
     def __init__(self, values: Tensor | QuantizedTensor = ..., /) -> None: ...
 
+class KernelOptions:
+    def __init__(self, forced: str, excluded: list[str], log: bool, /) -> None: ...
+
+class ProgramOptions:
+    def __init__(self, activations: str, threads: int, kernels: KernelOptions, /) -> None: ...
+
+class Rounding:
+    def __init__(self, format: str = ..., amax: float = ..., /) -> None: ...
+
 class Linear:
     def __init__(
-        self, weight: Parameter, bias: Parameter, activations: str, threads: int
+        self, weight: Parameter, bias: Parameter, round_input: Rounding, options: ProgramOptions, /
     ) -> None: ...
     def run(self, x: Tensor, stream: int, /) -> Tensor: ...
     def explain(self, tokens: int, target: str, /) -> _Report: ...
 
+class MoeParameters:
+    up: Parameter
+    down: Parameter
+    gate: Parameter
+    up_bias: Parameter
+    down_bias: Parameter
+    gate_bias: Parameter
+    choice_bias: Parameter
+    shared_up: Parameter
+    shared_down: Parameter
+    shared_gate: Parameter
+    top_k: int
+    groups: int
+    top_groups: int
+    scores_per_group: int
+    scale: float
+    weigh_inputs: bool
+    round_input: Rounding
+    round_inner: Rounding
+
 class MoE:
     def __init__(
-        self,
-        up: Parameter,
-        down: Parameter,
-        gate: Parameter,
-        up_bias: Parameter,
-        down_bias: Parameter,
-        gate_bias: Parameter,
-        activation: str,
-        routing: str,
-        top_k: int,
-        activations: str,
-        threads: int,
+        self, parameters: MoeParameters, activation: str, routing: str, options: ProgramOptions, /
     ) -> None: ...
     def run(self, x: Tensor, router_logits: Tensor, stream: int, /) -> Tensor: ...
     def explain(self, tokens: int, target: str, /) -> _Report: ...
@@ -90,6 +108,7 @@ class ModelOptions:
         kv_cache_tokens: int,
         memory_share: float,
         prefix_caching: bool,
+        kernels: KernelOptions,
     ) -> None: ...
 
 class SamplingParams:
@@ -155,7 +174,7 @@ class StepLoop:
 def explain_model(folder: str, options: ModelOptions, tokens: int, target: str, /) -> _Report: ...
 def measure_device(device: str, threads: int, /) -> tuple[_Report, float]: ...
 
-class MoeBench:
+class LayerBench:
     def __init__(
         self,
         hidden: int,
@@ -166,12 +185,12 @@ class MoeBench:
         gated: bool,
         biases: bool,
         format: str,
-        activations: str,
         device: str,
-        threads: int,
+        options: ProgramOptions,
     ) -> None: ...
-    def run(self, tokens: int, read_bytes_per_second: float, /) -> _Report: ...
+    def run(self, tokens: int, skewed: bool, read_bytes_per_second: float, /) -> _Report: ...
 
+def router_logits(tokens: int, experts: int, top_k: int, skewed: bool, seed: int, /) -> Tensor: ...
 def bench_model(
     folder: str,
     options: ModelOptions,

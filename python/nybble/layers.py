@@ -1,10 +1,14 @@
 """Single layers. Each runs on the device that holds its input, and packs its weights there once."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from nybble import _native, checks
 from nybble.arrays import Array, import_array, import_to_host
+from nybble.options import Patterns, kernel_options, program_options
 from nybble.quantized import QuantizedTensor
+
+# The format that activations are rounded to, alone or with their calibrated largest magnitude.
+Rounding: TypeAlias = str | tuple[str, float] | None
 
 
 def _parameter(name: str, values: QuantizedTensor | Array | None) -> _native.Parameter:
@@ -13,6 +17,13 @@ def _parameter(name: str, values: QuantizedTensor | Array | None) -> _native.Par
     if isinstance(values, QuantizedTensor):
         return _native.Parameter(values._native)
     return _native.Parameter(import_to_host(name, values)[0])
+
+
+def _rounding(name: str, rounding: Rounding) -> _native.Rounding:
+    if rounding is None:
+        return _native.Rounding()
+    format, amax = rounding if isinstance(rounding, tuple) and len(rounding) == 2 else (rounding, 0)
+    return _native.Rounding(checks.text(name, format), checks.real(name, amax))
 
 
 class _Layer:
@@ -34,13 +45,19 @@ class Linear(_Layer):
         bias: Array | None = None,
         activations: str = "auto",
         *,
+        round_input: Rounding = None,
         threads: int = 0,
+        kernel: str | None = None,
+        exclude_kernel: Patterns = None,
+        log_kernels: bool = False,
     ) -> None:
         self._native = _native.Linear(
             _parameter("weight", weight),
             _parameter("bias", bias),
-            checks.text("activations", activations),
-            checks.integer("threads", threads),
+            _rounding("round_input", round_input),
+            program_options(
+                activations, threads, kernel_options(kernel, exclude_kernel, log_kernels)
+            ),
         )
 
     def __call__(self, x: Array) -> Array:
@@ -53,8 +70,8 @@ class MoE(_Layer):
     """A mixture of experts: `up` and `gate` are [E, I, H], `down` is [E, H, I], biases [E, rows].
 
     `activation` is swiglu, geglu, geglu_tanh or clamped_swiglu for experts with a gate, and relu2,
-    silu, gelu, gelu_tanh or none with or without one. `routing` is softmax_of_chosen or
-    softmax_of_all.
+    silu, gelu, gelu_tanh or none with or without one. `routing` is softmax_of_chosen,
+    softmax_of_all, sigmoid or sigmoid_renormalized.
     """
 
     _native: _native.MoE
@@ -71,21 +88,49 @@ class MoE(_Layer):
         down_bias: Array | None = None,
         gate_bias: Array | None = None,
         routing: str = "softmax_of_chosen",
+        choice_bias: Array | None = None,
+        groups: int = 1,
+        top_groups: int = 1,
+        scores_per_group: int = 2,
+        scale: float = 1.0,
+        weigh_inputs: bool = False,
+        shared_up: QuantizedTensor | Array | None = None,
+        shared_down: QuantizedTensor | Array | None = None,
+        shared_gate: QuantizedTensor | Array | None = None,
+        round_input: Rounding = None,
+        round_inner: Rounding = None,
         activations: str = "auto",
         threads: int = 0,
+        kernel: str | None = None,
+        exclude_kernel: Patterns = None,
+        log_kernels: bool = False,
     ) -> None:
+        layer = _native.MoeParameters()
+        layer.up = _parameter("up", up)
+        layer.down = _parameter("down", down)
+        layer.gate = _parameter("gate", gate)
+        layer.up_bias = _parameter("up_bias", up_bias)
+        layer.down_bias = _parameter("down_bias", down_bias)
+        layer.gate_bias = _parameter("gate_bias", gate_bias)
+        layer.choice_bias = _parameter("choice_bias", choice_bias)
+        layer.shared_up = _parameter("shared_up", shared_up)
+        layer.shared_down = _parameter("shared_down", shared_down)
+        layer.shared_gate = _parameter("shared_gate", shared_gate)
+        layer.top_k = checks.integer("top_k", top_k, least=1)
+        layer.groups = checks.integer("groups", groups, least=1)
+        layer.top_groups = checks.integer("top_groups", top_groups, least=1)
+        layer.scores_per_group = checks.integer("scores_per_group", scores_per_group, least=1)
+        layer.scale = checks.real("scale", scale)
+        layer.weigh_inputs = bool(weigh_inputs)
+        layer.round_input = _rounding("round_input", round_input)
+        layer.round_inner = _rounding("round_inner", round_inner)
         self._native = _native.MoE(
-            up=_parameter("up", up),
-            down=_parameter("down", down),
-            gate=_parameter("gate", gate),
-            up_bias=_parameter("up_bias", up_bias),
-            down_bias=_parameter("down_bias", down_bias),
-            gate_bias=_parameter("gate_bias", gate_bias),
-            activation=checks.text("activation", activation),
-            routing=checks.text("routing", routing),
-            top_k=checks.integer("top_k", top_k, least=1),
-            activations=checks.text("activations", activations),
-            threads=checks.integer("threads", threads),
+            layer,
+            checks.text("activation", activation),
+            checks.text("routing", routing),
+            program_options(
+                activations, threads, kernel_options(kernel, exclude_kernel, log_kernels)
+            ),
         )
 
     def __call__(self, x: Array, router_logits: Array) -> Array:

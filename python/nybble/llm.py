@@ -13,7 +13,7 @@ from nybble._native import Error
 from nybble.chat import ChatTemplate, Message
 from nybble.generation import Answer, CompletionOutput, RequestOutput
 from nybble.hub import find_model
-from nybble.options import ModelOptions
+from nybble.options import ModelOptions, Patterns
 from nybble.progress import progress_bar
 from nybble.sampling import SamplingParams
 from nybble.tokenizer import Tokenizer
@@ -45,6 +45,9 @@ class LLM:
         kv_cache_tokens: int | None = None,
         gpu_memory_utilization: float | None = None,
         enable_prefix_caching: bool = True,
+        kernel: str | None = None,
+        exclude_kernel: Patterns = None,
+        log_kernels: bool = False,
         revision: str | None = None,
     ) -> None:
         options = ModelOptions(
@@ -61,6 +64,9 @@ class LLM:
             kv_cache_tokens=kv_cache_tokens,
             gpu_memory_utilization=gpu_memory_utilization,
             enable_prefix_caching=enable_prefix_caching,
+            kernel=kernel,
+            exclude_kernel=exclude_kernel,
+            log_kernels=log_kernels,
         ).to_native()
         self.folder = find_model(model, revision=revision, configs_only=random_weights)
         with progress_bar("Loading", in_bytes=True) as progress:

@@ -1,8 +1,34 @@
-"""How to load a model: the options that the commands and `LLM` share."""
+"""The options that the commands, `LLM` and the layers share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from nybble import _native, checks
+
+# One shell pattern, or several.
+Patterns: TypeAlias = str | Sequence[str] | None
+
+
+def kernel_options(
+    kernel: str | None, exclude_kernel: Patterns, log_kernels: bool
+) -> _native.KernelOptions:
+    patterns = [] if exclude_kernel is None else exclude_kernel
+    if isinstance(patterns, str) or not isinstance(patterns, Sequence):
+        patterns = [patterns]
+    return _native.KernelOptions(
+        "" if kernel is None else checks.text("kernel", kernel),
+        [checks.text("exclude_kernel", pattern) for pattern in patterns],
+        bool(log_kernels),
+    )
+
+
+def program_options(
+    activations: str, threads: int, kernels: _native.KernelOptions
+) -> _native.ProgramOptions:
+    return _native.ProgramOptions(
+        checks.text("activations", activations), checks.integer("threads", threads), kernels
+    )
 
 
 @dataclass(frozen=True)
@@ -20,6 +46,9 @@ class ModelOptions:
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float | None = None
     enable_prefix_caching: bool = True
+    kernel: str | None = None
+    exclude_kernel: Patterns = None
+    log_kernels: bool = False
 
     def to_native(self) -> _native.ModelOptions:
         def count(name: str) -> int:
@@ -39,4 +68,5 @@ class ModelOptions:
             kv_cache_tokens=count("kv_cache_tokens"),
             memory_share=checks.real("gpu_memory_utilization", self.gpu_memory_utilization or 0),
             prefix_caching=bool(self.enable_prefix_caching),
+            kernels=kernel_options(self.kernel, self.exclude_kernel, self.log_kernels),
         )

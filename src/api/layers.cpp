@@ -17,7 +17,7 @@ constexpr std::array kFloatTypes{DType::f32, DType::f16, DType::bf16};
 Program make_cast(DType from, DType to, const ProgramOptions& options) {
   ProgramBuilder builder;
   builder.output(builder.cast(builder.input("x", from, {builder.symbol("count")}), to));
-  return builder.compile(options);
+  return builder.compile({.threads = options.threads, .kernels = {.log = options.kernels.log}});
 }
 
 // A view of x as a matrix whose rows run along its last axis.
@@ -103,11 +103,14 @@ class LayerPrograms {
   std::map<std::pair<DType, DType>, Program> casts_;
 };
 
-Linear::Linear(const Parameter& weight, const Parameter& bias, const ProgramOptions& options) {
+Linear::Linear(const Parameter& weight, const Parameter& bias, const ProgramOptions& options)
+    : Linear(LinearParameters{.up = weight, .bias = bias}, options) {}
+
+Linear::Linear(const LinearParameters& parameters, const ProgramOptions& options) {
   const auto layer = [&](ProgramBuilder& builder, Expr x, const Size& /*tokens*/) {
-    return builder.linear(x, {.up = weight, .bias = bias});
+    return builder.linear(x, parameters);
   };
-  programs_ = std::make_shared<LayerPrograms>(weight, 0, layer, options);
+  programs_ = std::make_shared<LayerPrograms>(parameters.up, 0, layer, options);
 }
 
 Tensor Linear::operator()(const Tensor& x, void* stream) const {
@@ -166,7 +169,12 @@ Activation parse_activation(std::string_view name, bool has_gate) {
 Routing parse_routing(std::string_view name) {
   if (name == "softmax_of_chosen") return Routing::softmax_of_chosen;
   if (name == "softmax_of_all") return Routing::softmax_of_all;
-  fail("routing: expected softmax_of_chosen or softmax_of_all, found '{}'", name);
+  if (name == "sigmoid") return Routing::sigmoid;
+  if (name == "sigmoid_renormalized") return Routing::sigmoid_renormalized;
+  fail(
+      "routing: expected softmax_of_chosen, softmax_of_all, sigmoid or sigmoid_renormalized, found "
+      "'{}'",
+      name);
 }
 
 }  // namespace nybble

@@ -80,7 +80,10 @@ ProgramState::Call ProgramState::prepare(const std::vector<Tensor>& inputs) cons
 }
 
 CompiledGraph ProgramState::compile(const Device& device) const {
-  return {graph_, device, kernels_for(device.kind), {.activations = options_.activations}};
+  return {graph_,
+          device,
+          kernels_for(device.kind),
+          {.activations = options_.activations, .filter = options_.kernels}};
 }
 
 ProgramState::Loaded& ProgramState::load(const std::shared_ptr<Backend>& backend) {

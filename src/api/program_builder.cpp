@@ -45,6 +45,23 @@ struct ProgramBuilder::State {
         parameters.add(number == 0 ? role : text("{}.{}", role, number), parameter));
   }
 
+  ValueId rounded(Expr x, const Rounding& rounding) {
+    return rounding.format == Format::fp32 ? x.id
+                                           : graph.quantize(x.id, {rounding.format, rounding.amax});
+  }
+
+  ValueId shared_expert(Expr x, const MoeParameters& moe) {
+    require_rank(moe.shared_up, "shared_up", 2, "[width, hidden]");
+    require_rank(moe.shared_down, "shared_down", 2, "[hidden, width]");
+    require(!moe.gate == !moe.shared_gate,
+            "shared_gate: expected one just if the experts have a gate");
+    const ValueId inner = graph.linear(
+        x.id,
+        {.up = weight("shared_up", moe.shared_up), .gate = weight("shared_gate", moe.shared_gate)},
+        {.activation = moe.activation});
+    return graph.linear(inner, {.up = weight("shared_down", moe.shared_down)});
+  }
+
   GraphBuilder graph;
   ParameterSet parameters;
   std::map<std::string, int> role_counts;
@@ -75,7 +92,8 @@ Expr ProgramBuilder::linear(Expr x, const LinearParameters& parameters) {
                               .gate = state_->weight("gate", parameters.gate),
                               .up_bias = state_->weight("bias", parameters.bias),
                               .gate_bias = state_->weight("gate_bias", parameters.gate_bias)};
-  return {state_->graph.linear(x.id, weights, {.activation = parameters.activation})};
+  return {state_->graph.linear(state_->rounded(x, parameters.round_input), weights,
+                               {.activation = parameters.activation})};
 }
 
 Expr ProgramBuilder::moe(Expr x, Expr router_logits, const MoeParameters& parameters) {
@@ -86,12 +104,25 @@ Expr ProgramBuilder::moe(Expr x, Expr router_logits, const MoeParameters& parame
                            .up_bias = state_->weight("up_bias", parameters.up_bias),
                            .gate_bias = state_->weight("gate_bias", parameters.gate_bias),
                            .down = state_->weight("down", parameters.down),
-                           .down_bias = state_->weight("down_bias", parameters.down_bias)};
+                           .down_bias = state_->weight("down_bias", parameters.down_bias),
+                           .choice_bias = state_->weight("choice_bias", parameters.choice_bias)};
   if (state_->graph.type(router_logits.id).dtype != DType::f32) {
     router_logits = cast(router_logits, DType::f32);
   }
-  const MoeOp op{parameters.activation, parameters.routing, parameters.top_k};
-  return {state_->graph.moe(x.id, router_logits.id, weights, op)};
+  const MoeOp op{.activation = parameters.activation,
+                 .routing = parameters.routing,
+                 .top_k = parameters.top_k,
+                 .groups = parameters.groups,
+                 .top_groups = parameters.top_groups,
+                 .keys_per_group = parameters.scores_per_group,
+                 .scale = parameters.scale,
+                 .weigh_inputs = parameters.weigh_inputs,
+                 .inner_format = parameters.round_inner.format,
+                 .inner_amax = parameters.round_inner.amax};
+  const ValueId input = state_->rounded(x, parameters.round_input);
+  const Expr y{state_->graph.moe(input, router_logits.id, weights, op)};
+  if (!parameters.shared_up && !parameters.shared_down && !parameters.shared_gate) return y;
+  return add(y, Expr{state_->shared_expert(x, parameters)});
 }
 
 Expr ProgramBuilder::embedding(Expr ids, const Parameter& table, DType dtype) {

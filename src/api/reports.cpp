@@ -58,6 +58,7 @@ ProgramReport report_program(const CompiledGraph& compiled, const Sizes& sizes) 
                                                     .kernel = node.kernel,
                                                     .plan = node.summary,
                                                     .microseconds = node.microseconds});
+    if (node.op == QuantizeOp::kName) report.activations = to_string(ActivationMode::checkpoint);
     for (const RejectedKernel& other : node.rejected) {
       op.rejected.push_back({other.kernel, other.reason});
     }
@@ -79,7 +80,6 @@ ModelReport report_model(const engine::PlannedModel& planned, int64_t tokens) {
                      .kv_bytes_per_token = engine::page_bytes(graph) / kPageTokens};
   for (const Node& node : graph.nodes) {
     int64_t bytes = stored_bytes(graph, node);
-    if (node.is<QuantizeOp>()) report.step.activations = to_string(ActivationMode::checkpoint);
     if (node.is<EmbeddingOp>()) bytes /= planned.model.vocabulary;
     if (node.is<MoeOp>()) {
       report.bytes_per_expert += bytes / planned.model.experts;

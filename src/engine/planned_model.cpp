@@ -26,12 +26,14 @@ PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& option
       checkpoint, {.quantize = options.quantize,
                    .quantize_inputs = options.activations == ActivationMode::checkpoint});
   const Capacity capacity = wanted_capacity(options, step.model.max_context, device.kind);
-  return {.model = std::move(step.model),
-          .compiled = CompiledGraph(std::move(step.graph), device, kernels,
-                                    {.activations = options.activations, .language_model = true}),
-          .capacity = capacity,
-          .defaults = read_sampling_defaults(checkpoint.config(), checkpoint.generation_config()),
-          .is_random = checkpoint.is_random()};
+  return {
+      .model = std::move(step.model),
+      .compiled = CompiledGraph(
+          std::move(step.graph), device, kernels,
+          {.activations = options.activations, .language_model = true, .filter = options.kernels}),
+      .capacity = capacity,
+      .defaults = read_sampling_defaults(checkpoint.config(), checkpoint.generation_config()),
+      .is_random = checkpoint.is_random()};
 }
 
 Sizes PlannedModel::sizes_of_step(int64_t tokens) const {

@@ -80,8 +80,8 @@ CompiledGraph::CompiledGraph(Graph graph, Device device, std::span<const KernelE
       kernels_(kernels),
       activations_(resolve_activations(options, device_.kind)),
       filter_(std::move(options.filter)) {
-  check_filter(filter_, kernels_);
   run_passes(graph_, device_.compute_dtype());
+  check_filter(filter_, kernels_, graph_);
   if (options.typical_sizes.empty()) options.typical_sizes.assign(graph_.symbols.size(), 1);
   settle_layouts(options.typical_sizes);
 }

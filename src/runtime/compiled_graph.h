@@ -14,7 +14,7 @@ namespace nybble {
 struct CompileOptions {
   ActivationMode activations = ActivationMode::automatic;
   bool language_model = false;  // Lets `automatic` mean int8 on the CPU.
-  KernelFilter filter;
+  KernelOptions filter;
   Sizes typical_sizes;  // The sizes that the weights' layouts are chosen for; by default all 1.
 };
 
@@ -50,6 +50,7 @@ class CompiledGraph {
   const Graph& graph() const { return graph_; }
   const Device& device() const { return device_; }
   ActivationMode activations() const { return activations_; }  // Never `automatic`.
+  const KernelOptions& kernel_options() const { return filter_; }
 
   const std::vector<PackedWeight>& packed_weights() const { return packed_; }
   // The index in packed_weights() of what a node is given at a weight position, or kAbsent.
@@ -67,7 +68,7 @@ class CompiledGraph {
   Device device_;
   std::span<const KernelEntry> kernels_;
   ActivationMode activations_;
-  KernelFilter filter_;
+  KernelOptions filter_;
   std::vector<PackedWeight> packed_;
   std::vector<std::vector<WeightUse>> uses_;  // By node.
   std::vector<std::vector<int32_t>> packed_indices_;

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "runtime/allocate.h"
 #include "runtime/instance.h"
+#include "runtime/launch_log.h"
 
 namespace nybble {
 namespace {
@@ -16,14 +17,19 @@ constexpr size_t kCachedInstances = 64;
 // A back end may drop the function that it has recorded, and with it what that function owns.
 class OwningRecording final : public Recording {
  public:
-  OwningRecording(Instance instance, Backend& backend)
+  OwningRecording(Instance instance, LaunchLog log, Backend& backend)
       : instance_(std::move(instance)),
+        log_(std::move(log)),
         recording_(backend.record([this](Stream stream) { instance_.enqueue(stream); })) {}
 
-  void replay(Stream stream) override { recording_->replay(stream); }
+  void replay(Stream stream) override {
+    log_.write();
+    recording_->replay(stream);
+  }
 
  private:
   Instance instance_;
+  LaunchLog log_;
   std::unique_ptr<Recording> recording_;
 };
 
@@ -38,6 +44,7 @@ struct Executor::State {
   int64_t counter_bytes = 0;
   int64_t spare_bytes = 0;
   std::list<std::pair<Sizes, Instance>> instances;  // The most recently used comes first.
+  LaunchLog log;
 
   // Returns whether the memory was replaced. The old block goes first, unless a recording holds it.
   bool grow(Memory& memory, int64_t& held_bytes, int64_t bytes) const {
@@ -119,11 +126,13 @@ void Executor::reserve(const Sizes& sizes) { state_->make_room(compiled().schedu
 
 void Executor::run(const Sizes& sizes, const Addresses& addresses, Stream stream) {
   Instance& instance = state_->bound_instance(sizes, addresses);
+  state_->log.about(compiled(), instance, sizes).write();
   state_->submit(stream, [&](Stream on) { instance.enqueue(on); });
 }
 
 std::unique_ptr<Recording> Executor::record(const Sizes& sizes, const Addresses& addresses) {
-  return std::make_unique<OwningRecording>(state_->bound_instance(sizes, addresses),
+  const Instance& instance = state_->bound_instance(sizes, addresses);
+  return std::make_unique<OwningRecording>(instance, state_->log.about(compiled(), instance, sizes),
                                            *state_->backend);
 }
 
@@ -148,6 +157,7 @@ std::vector<KernelRun> Executor::profile(const Sizes& sizes, const Addresses& ad
     events[marked++]->mark(stream);
   };
   Instance& instance = state_->bound_instance(sizes, addresses);
+  state_->log.about(compiled(), instance, sizes).write();
   state_->submit(stream, [&](Stream on) { instance.enqueue(on, timed_launch); });
   state_->backend->synchronize(stream);
   for (size_t i = 0; i < runs.size(); ++i) {

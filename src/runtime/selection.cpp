@@ -15,7 +15,7 @@ bool matches(const std::string& pattern, const KernelEntry& kernel) {
 }
 
 PlanOrRejection consider(const KernelEntry& kernel, const Problem& problem,
-                         const KernelFilter& filter, const std::vector<WeightUse>* packed) {
+                         const KernelOptions& filter, const std::vector<WeightUse>* packed) {
   for (const std::string& pattern : filter.excluded) {
     if (matches(pattern, kernel)) return Rejection{text("excluded by '{}'", pattern)};
   }
@@ -38,13 +38,25 @@ PlanOrRejection consider(const KernelEntry& kernel, const Problem& problem,
 
 }  // namespace
 
-void check_filter(const KernelFilter& filter, std::span<const KernelEntry> kernels) {
-  require(filter.forced.empty() ||
-              std::ranges::find(kernels, filter.forced, &KernelEntry::name) != kernels.end(),
-          "no kernel is named '{}'", filter.forced);
+void check_filter(const KernelOptions& filter, std::span<const KernelEntry> kernels,
+                  const Graph& graph) {
+  const auto runs = [&](const KernelEntry& kernel) {
+    return std::ranges::find(graph.nodes, kernel.op, &Node::op) != graph.nodes.end();
+  };
+  std::string names;
+  for (const KernelEntry& kernel : kernels) {
+    if (runs(kernel)) names += text("{}{}", names.empty() ? "" : ", ", kernel.name);
+  }
+  if (!filter.forced.empty()) {
+    const auto forced = std::ranges::find(kernels, filter.forced, &KernelEntry::name);
+    require(forced != kernels.end(), "no kernel is named '{}' on this device; try one of {}",
+            filter.forced, names);
+    require(runs(*forced), "{} would never run, since there is no {} op here", forced->name,
+            forced->op);
+  }
   for (const std::string& pattern : filter.excluded) {
     require(std::ranges::any_of(kernels, [&](const auto& each) { return matches(pattern, each); }),
-            "no kernel's name matches '{}'", pattern);
+            "no kernel's name matches '{}' on this device; try one of {}", pattern, names);
   }
 }
 
@@ -65,7 +77,7 @@ std::vector<WeightUse> weight_uses(const Problem& problem, const Plan& plan) {
 }
 
 Choice select_kernel(const Problem& problem, std::span<const KernelEntry> kernels,
-                     const KernelFilter& filter, const std::vector<WeightUse>* packed) {
+                     const KernelOptions& filter, const std::vector<WeightUse>* packed) {
   const auto forced = std::ranges::find(kernels, filter.forced, &KernelEntry::name);
   const bool is_forced = forced != kernels.end() && forced->op == problem.node.op;
 

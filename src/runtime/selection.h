@@ -5,14 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "nybble/kernels.h"
 #include "runtime/kernel.h"
 
 namespace nybble {
-
-struct KernelFilter {
-  std::string forced;                 // This kernel runs every node of its op, or that is an error.
-  std::vector<std::string> excluded;  // Shell patterns.
-};
 
 struct RejectedKernel {
   std::string kernel;
@@ -25,8 +21,10 @@ struct Choice {
   std::vector<RejectedKernel> rejected;  // Every other kernel of the op.
 };
 
-// Throws if the filter names a kernel that does not exist.
-void check_filter(const KernelFilter& filter, std::span<const KernelEntry> kernels);
+// Throws if the filter names a kernel that does not exist, or forces one that the graph has no use
+// for.
+void check_filter(const KernelOptions& filter, std::span<const KernelEntry> kernels,
+                  const Graph& graph);
 
 // Every present weight of the problem in the form that `plan` reads it, in the order of slots.
 std::vector<WeightUse> weight_uses(const Problem& problem, const Plan& plan);
@@ -34,7 +32,7 @@ std::vector<WeightUse> weight_uses(const Problem& problem, const Plan& plan);
 // The cheapest kernel for the problem. If `packed` is given, only plans that read the weights in
 // that form count. Throws, with each kernel's reason, if there is none.
 Choice select_kernel(const Problem& problem, std::span<const KernelEntry> kernels,
-                     const KernelFilter& filter = {},
+                     const KernelOptions& filter = {},
                      const std::vector<WeightUse>* packed = nullptr);
 
 }  // namespace nybble

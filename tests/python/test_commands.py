@@ -10,7 +10,7 @@ import pytest
 
 from fixtures.command import TIMEOUT_SECONDS, command_line, output_of, report_of, run_command
 from fixtures.scripted import ANSWER, edit_json
-from nybble.cli.bench_moe import find_shape
+from nybble.bench.shapes import find_moe_shape
 from nybble.cli.explain import fold_layers
 
 MOE_FIELDS = {
@@ -158,7 +158,7 @@ def test_bench_moe_takes_its_shape_from_a_model(moe_config):
     ],
 )
 def test_named_shapes_are_those_of_the_published_configs(name, model, data):
-    assert find_shape(name) == find_shape(str(data / "model-configs" / model))
+    assert find_moe_shape(name) == find_moe_shape(str(data / "model-configs" / model))
 
 
 def test_bench_model_counts_the_bytes_of_a_step(moe_config, device):

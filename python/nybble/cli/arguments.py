@@ -8,6 +8,7 @@ FORMATS = "nvfp4, mxfp4, mxfp8, fp8, fp8-channel, fp8-block, int8 or int4"
 LARGEST_COUNT = 2**31 - 1
 
 _PANEL = "Model"
+_KERNEL_PANEL = "Kernels"
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face Hub name.")]
 Revision = Annotated[
@@ -39,6 +40,26 @@ RandomWeights = Annotated[
         "--random-weights",
         help="Make up the weights: needs only the config.",
         rich_help_panel=_PANEL,
+    ),
+]
+Kernel = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Run every op of its kind on this kernel, or say why not.",
+        rich_help_panel=_KERNEL_PANEL,
+    ),
+]
+ExcludeKernel = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB", help="Rule out kernels; may be repeated.", rich_help_panel=_KERNEL_PANEL
+    ),
+]
+LogKernels = Annotated[
+    bool,
+    typer.Option(
+        "--log-kernels", help="Report the kernels that are launched.", rich_help_panel=_KERNEL_PANEL
     ),
 ]
 Temperature = Annotated[

@@ -33,6 +33,9 @@ def bench_model(
     tensor_parallel_size: arguments.TensorParallelSize = 1,
     threads: arguments.Threads = None,
     random_weights: arguments.RandomWeights = False,
+    kernel: arguments.Kernel = None,
+    exclude_kernel: arguments.ExcludeKernel = None,
+    log_kernels: arguments.LogKernels = False,
 ) -> None:
     """Time a model's loading, prefill and decode."""
     from nybble.hub import find_model
@@ -40,7 +43,16 @@ def bench_model(
     from nybble.progress import progress_bar
 
     options = ModelOptions(
-        device, quantize, activations, kv_cache_dtype, tensor_parallel_size, threads, random_weights
+        device,
+        quantize,
+        activations,
+        kv_cache_dtype,
+        tensor_parallel_size,
+        threads,
+        random_weights,
+        kernel=kernel,
+        exclude_kernel=exclude_kernel,
+        log_kernels=log_kernels,
     ).to_native()
     folder = find_model(model, revision=revision, configs_only=random_weights)
     with progress_bar("Loading", in_bytes=True) as progress:

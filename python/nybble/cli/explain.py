@@ -30,6 +30,8 @@ def explain(
     tensor_parallel_size: arguments.TensorParallelSize = 1,
     threads: arguments.Threads = None,
     random_weights: arguments.RandomWeights = False,
+    kernel: arguments.Kernel = None,
+    exclude_kernel: arguments.ExcludeKernel = None,
 ) -> None:
     """Show a model's formats, its memory, and each op's kernel. Reads no weights."""
     from nybble import checks
@@ -37,7 +39,15 @@ def explain(
     from nybble.options import ModelOptions
 
     options = ModelOptions(
-        device, quantize, activations, kv_cache_dtype, tensor_parallel_size, threads, random_weights
+        device,
+        quantize,
+        activations,
+        kv_cache_dtype,
+        tensor_parallel_size,
+        threads,
+        random_weights,
+        kernel=kernel,
+        exclude_kernel=exclude_kernel,
     ).to_native()
     folder = find_model(model, revision=revision, configs_only=True)
     report = _native.explain_model(

@@ -50,6 +50,9 @@ def run(
     tensor_parallel_size: arguments.TensorParallelSize = 1,
     threads: arguments.Threads = None,
     random_weights: arguments.RandomWeights = False,
+    kernel: arguments.Kernel = None,
+    exclude_kernel: arguments.ExcludeKernel = None,
+    log_kernels: arguments.LogKernels = False,
 ) -> None:
     """Stream a model's answer to a prompt, or chat with it."""
     from nybble.chat import ChatTemplate, find_template
@@ -73,6 +76,9 @@ def run(
         tensor_parallel_size=tensor_parallel_size,
         threads=threads,
         random_weights=random_weights,
+        kernel=kernel,
+        exclude_kernel=exclude_kernel,
+        log_kernels=log_kernels,
         max_model_len=max_model_len,
         max_num_seqs=1,
     )

@@ -23,7 +23,7 @@ void check_routing(const MoeOp& op, int64_t experts) {
   const int64_t group_size = experts / op.groups;
   const int64_t most_keys = op.groups == 1 ? 2 : std::min<int64_t>(2, group_size);
   require(op.keys_per_group >= 1 && op.keys_per_group <= most_keys,
-          "keys_per_group: expected 1 to {}, found {}", most_keys, op.keys_per_group);
+          "the scores that rank a group: expected 1 to {}, found {}", most_keys, op.keys_per_group);
   require(op.top_k >= 1 && op.top_k <= op.top_groups * group_size,
           "top_k: expected 1 to {}, found {}", op.top_groups * group_size, op.top_k);
   require(std::isfinite(op.scale), "scale: expected a finite number, found {}", op.scale);

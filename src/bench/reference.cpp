@@ -1,4 +1,4 @@
-#include "bench/moe_reference.h"
+#include "bench/reference.h"
 
 #include <algorithm>
 #include <cmath>
@@ -41,7 +41,7 @@ double activate(Activation activation, double x, double up) {
   return NAN;
 }
 
-Vector expert_output(const MoeParameters& weights, int expert, const Vector& x) {
+Vector first_product(const MoeParameters& weights, int expert, const Vector& x) {
   Vector inner = project(weights.up, weights.up_bias, expert, x);
   if (weights.gate) {
     const Vector gate = project(weights.gate, weights.gate_bias, expert, x);
@@ -51,7 +51,7 @@ Vector expert_output(const MoeParameters& weights, int expert, const Vector& x) 
   } else {
     for (double& value : inner) value = activate(weights.activation, value, 1);
   }
-  return project(weights.down, weights.down_bias, expert, inner);
+  return inner;
 }
 
 }  // namespace
@@ -70,6 +70,7 @@ std::vector<double> reference_output(const MoeParameters& weights, std::span<con
                                      std::span<const float> logits) {
   constexpr size_t kExpertsAtOnce = 8;  // Each holds a dequantized matrix.
   const Vector input(x.begin(), x.end());
+  if (logits.empty()) return first_product(weights, 0, input);
   const std::vector<int> experts = chosen_experts(logits, weights.top_k);
   double total = 0;
   for (const int expert : experts) total += std::exp(logits[expert]);
@@ -79,7 +80,8 @@ std::vector<double> reference_output(const MoeParameters& weights, std::span<con
     std::vector<std::future<Vector>> outputs(std::min(kExpertsAtOnce, experts.size() - first));
     for (size_t i = 0; i < outputs.size(); ++i) {
       outputs[i] = std::async(std::launch::async, [&, expert = experts[first + i]] {
-        return expert_output(weights, expert, input);
+        return project(weights.down, weights.down_bias, expert,
+                       first_product(weights, expert, input));
       });
     }
     for (size_t i = 0; i < outputs.size(); ++i) {

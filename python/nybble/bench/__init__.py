@@ -1,0 +1,1 @@
+"""What the layer benchmarks need besides the timing itself: shapes, peers and plots."""

@@ -1,0 +1,175 @@
+"""`nybble bench moe` and `bench linear`: one layer, against its floor."""
+
+import dataclasses
+import itertools
+import signal
+from typing import Annotated, Any
+
+import typer
+
+from nybble import _native, checks
+from nybble._native import Error
+from nybble.bench import shapes
+from nybble.bench.shapes import LayerShape
+from nybble.cli import arguments
+from nybble.cli.output import device_name, print_json, print_table, size
+from nybble.options import kernel_options, program_options
+
+_Formats = Annotated[
+    str, typer.Option("--format", help=f"Weight formats, with commas: bf16, {arguments.FORMATS}.")
+]
+_Tokens = Annotated[str, typer.Option(help="Token counts, with commas.")]
+_Cell = dict[str, Any]
+
+
+def bench_moe(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SHAPE",
+            help=f"{', '.join(shapes.NAMED_MOE_SHAPES)}; a model; or hidden x intermediate"
+            " x experts x top-k, as in 2048x768x128x8 or 512x512x8x2:relu2+bias.",
+        ),
+    ] = None,
+    formats: _Formats = "nvfp4",
+    tokens: _Tokens = "1,4,32",
+    routing: Annotated[
+        str,
+        typer.Option(
+            help="With commas: uniform, skewed (one expert in eight gets half of the tokens)."
+        ),
+    ] = "uniform",
+    as_json: arguments.Json = False,
+    device: arguments.Device = "auto",
+    activations: arguments.Activations = "auto",
+    threads: arguments.Threads = None,
+    kernel: arguments.Kernel = None,
+    exclude_kernel: arguments.ExcludeKernel = None,
+    log_kernels: arguments.LogKernels = False,
+) -> None:
+    """Time a mixture-of-experts layer on random weights, and check its output."""
+    routings = _names("--routing", routing)
+    if not set(routings) <= {"uniform", "skewed"}:
+        raise Error(f"--routing: expected uniform or skewed, found '{routing}'")
+    kernels = kernel_options(kernel, exclude_kernel, log_kernels)
+    _Run(device, threads or 0, activations, kernels, _counts(tokens), routings, as_json).measure(
+        {name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]}, formats
+    )
+
+
+def bench_linear(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SHAPE",
+            help=f"{', '.join(shapes.NAMED_DENSE_SIZES)}; a model; or outputs x inputs, as in"
+            " 4096x14336, 4096x4096+bias or 14336x4096:swiglu.",
+        ),
+    ] = None,
+    formats: _Formats = "nvfp4",
+    tokens: _Tokens = "1,16,128",
+    as_json: arguments.Json = False,
+    device: arguments.Device = "auto",
+    activations: arguments.Activations = "auto",
+    threads: arguments.Threads = None,
+    kernel: arguments.Kernel = None,
+    exclude_kernel: arguments.ExcludeKernel = None,
+    log_kernels: arguments.LogKernels = False,
+) -> None:
+    """Time a linear layer on random weights, and check its output."""
+    found: dict[str, LayerShape] = {}
+    for name in names or ["4096x4096"]:
+        found |= shapes.find_linear_shapes(name)
+    kernels = kernel_options(kernel, exclude_kernel, log_kernels)
+    _Run(device, threads or 0, activations, kernels, _counts(tokens), [None], as_json).measure(
+        found, formats
+    )
+
+
+@dataclasses.dataclass
+class _Run:
+    device: str
+    threads: int
+    activations: str
+    kernels: _native.KernelOptions
+    counts: list[int]
+    routings: list[Any]
+    as_json: bool
+
+    def measure(self, found: dict[str, LayerShape], formats: str) -> None:
+        # A timing cannot be interrupted from Python, and there is nothing to clean up.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        options = program_options(self.activations, self.threads, self.kernels)
+        info, bandwidth = _native.measure_device(checks.text("device", self.device), self.threads)
+        if not self.as_json:
+            _print_device(info, bandwidth)
+        results: list[_Cell] = []
+        try:
+            for (name, shape), format in itertools.product(
+                found.items(), _names("--format", formats)
+            ):
+                case = {"shape": name, **dataclasses.asdict(shape), "format": format}
+                cells = self._own_cells(shape, format, options, bandwidth)
+                results += [case | cell for cell in cells]
+                if not self.as_json:
+                    print(f"\n{name} ({shape}): {format}, {cells[0]['activations']} activations")
+                    _print_cells(cells)
+        finally:  # A case that is refused must not cost the measurements before it.
+            if self.as_json and results:
+                print_json({"device": info, "read_bytes_per_second": bandwidth, "results": results})
+
+    def _own_cells(
+        self, shape: LayerShape, format: str, options: _native.ProgramOptions, bandwidth: float
+    ) -> list[_Cell]:
+        bench = _native.LayerBench(
+            **dataclasses.asdict(shape),
+            gated=shape.gated,
+            format=format,
+            device=self.device,
+            options=options,
+        )
+        return [
+            {"routing": routing} | bench.run(count, routing == "skewed", bandwidth)
+            for routing, count in itertools.product(self.routings, self.counts)
+        ]
+
+
+def _print_device(info: dict[str, Any], bandwidth: float) -> None:
+    rates = f"reads {size(bandwidth)}/s"
+    if info["kind"] == "cuda":
+        rates += f", peak {info['nominal_flops_per_second'] / 1e12:,.0f} TFLOP/s"
+    print(f"{device_name(info)}: {rates}")
+
+
+def _print_cells(cells: list[_Cell]) -> None:
+    columns = {
+        ">tokens": "{tokens}",
+        **(
+            {"routing": "{routing}", ">experts": "{experts_touched:.1f}"}
+            if cells[0]["routing"]
+            else {}
+        ),
+        ">us": "{microseconds:,.1f}",
+        ">floor us": "{floor_microseconds:,.1f}",
+        ">of floor": "{share_of_floor:.0%}",
+        "bound": "{bound}",
+        ">error": "{relative_error:.1e}",
+        "kernel": "{kernel}",
+    }
+    print_table(
+        list(columns), ([form.format(**cell) for form in columns.values()] for cell in cells)
+    )
+    if cells[0]["may_fit_cache"]:
+        total = size(cells[0]["weight_bytes"])
+        print(f"All copies of these weights take only {total}, so caches may beat the floor.")
+
+
+def _names(option: str, names: str) -> list[str]:
+    return [name.strip() for name in checks.text(option, names).split(",")]
+
+
+def _counts(tokens: str) -> list[int]:
+    try:
+        return [checks.integer("--tokens", int(count), least=1) for count in tokens.split(",")]
+    except ValueError:
+        raise Error(f"--tokens: expected numbers such as 1,4,32, found '{tokens}'") from None
