@@ -4,7 +4,9 @@ A file that passed is skipped until it is compiled again, which happens whenever
 headers changes. CUDA files are left to nvcc's warnings.
 """
 
+import functools
 import json
+import os
 import subprocess
 import sys
 from collections import defaultdict
@@ -25,14 +27,20 @@ def compiled_files(build: Path) -> dict[Path, list[Path]]:
     return objects
 
 
+@functools.cache
+def gcc_headers_option() -> str:
+    """clang-tidy comes without omp.h, so it gets the compiler's."""
+    query = [os.environ.get("CXX", "g++"), "-print-file-name=include"]
+    return f"--extra-arg=-idirafter{subprocess.check_output(query, text=True).strip()}"
+
+
 def passes(build: Path, source: Path, objects: list[Path]) -> bool:
     times = [path.stat().st_mtime_ns for path in (source, *objects, ROOT / ".clang-tidy")]
     stamp = build / "tidy" / source.relative_to(ROOT).with_suffix(".stamp")
     if stamp.exists() and stamp.read_text() == str(times):
         return True
-    result = subprocess.run(
-        ["clang-tidy", "--quiet", "-p", build, source], capture_output=True, text=True, check=False
-    )
+    command = ["clang-tidy", "--quiet", f"-p={build}", gcc_headers_option(), str(source)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
         return False
