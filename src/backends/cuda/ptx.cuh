@@ -61,6 +61,13 @@ NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Makes the compiler keep `pointer` as it is, rather than fold its parts into each use.
+template <class T>
+NYBBLE_DEVICE T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Rounds to nearest even; `low` comes first in memory.
 NYBBLE_DEVICE uint32_t pack_bf16(float low, float high) {
   uint32_t pair = 0;
@@ -99,9 +106,11 @@ NYBBLE_DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row_addr
 
 // Starts to copy 16 aligned bytes to shared memory. If not `valid`, reads nothing and writes zeros.
 NYBBLE_DEVICE void copy_async_16(uint32_t to, const void* from, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, ignore; }" ::"r"(to),
+      "l"(from), "r"(int{valid})
+      : "memory");
 }
 
 NYBBLE_DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -2,6 +2,7 @@
 
 #include <random>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "backends/cuda/attention/schedule.h"
@@ -10,30 +11,36 @@
 namespace nybble::cuda::attention {
 namespace {
 
-// How many splits take each position, found as the decode kernel finds it.
-std::vector<int> takers(const Sizes& sizes, int position) {
-  std::vector<int> count(position + kPage);
-  const Range visible = sizes.visible({position, position + 1});
+// What happens to each position, found as the decode kernel finds it: a 'c' for each time that it
+// is read from the cache, an 'f' if from the input.
+std::vector<std::string> reads(const Sizes& sizes, int position, int earlier_rows) {
+  std::vector<std::string> result(position + 1);
+  const RowKeys keys(sizes, position, earlier_rows);
   for (int split = 0; split < sizes.splits; ++split) {
-    const Range pages = split_of(pages_of(visible), split, sizes.splits);
-    EXPECT_GE(pages.size(), 0);
-    EXPECT_LE(pages.size(), ceil_div(pages_of(visible).size(), sizes.splits));
-    for (int key = pages.begin * kPage; key < pages.end * kPage; ++key) {
-      if (visible.contains(key)) ++count.at(key);
+    const Stretches dealt = keys.dealt_to(split, sizes.splits);
+    for (int stretch = dealt.begin; stretch < dealt.end; stretch += dealt.step) {
+      const Range tokens = keys.tokens(stretch);
+      for (int token = tokens.begin; token < tokens.end; ++token) {
+        result.at(keys.page(stretch) * kPage + token) += keys.is_fresh(stretch) ? 'f' : 'c';
+      }
     }
   }
-  return count;
+  return result;
 }
 
-TEST(AttentionSchedule, SplitsTakeEachVisibleKeyOnce) {
+TEST(AttentionSchedule, SplitsReadEachVisibleKeyOnceAndThoseOfThisStepFromTheInput) {
+  std::mt19937 random(1);
   for (const int window : {0, 1, 63, 64, 65, 300}) {
     for (const int splits : {1, 2, 7, 33}) {
       for (int position = 0; position < 2500; position += position < 200 ? 1 : 61) {
-        std::vector<int> expected(position + kPage);
+        const auto earlier_rows = static_cast<int>(random() % 2 * random() % (position + 1));
+        std::vector<std::string> expected(position + 1);
         for (int key = 0; key <= position; ++key) {
-          expected[key] = window == 0 || position - key < window ? 1 : 0;
+          if (window != 0 && position - key >= window) continue;
+          expected[key] = position - key <= earlier_rows ? "f" : "c";
         }
-        ASSERT_EQ(takers({.op = {.window = window}, .splits = splits}, position), expected)
+        ASSERT_EQ(reads({.op = {.window = window}, .splits = splits}, position, earlier_rows),
+                  expected)
             << "window " << window << ", splits " << splits << ", position " << position;
       }
     }

@@ -40,12 +40,11 @@ struct Arguments : Sizes {
         output(static_cast<Bf16*>(args.outputs[0])),
         partials(static_cast<float*>(args.workspace)) {}
 
-  NYBBLE_DEVICE const int32_t* pages_of_sequence(int64_t sequence) const {
-    return page_table + sequence * table_pages;
+  NYBBLE_DEVICE const int32_t& page_id(int sequence, int page) const {
+    return page_table[int64_t{sequence} * table_pages + page];
   }
-  // The first token of the sequence's page number `page`.
-  NYBBLE_DEVICE Bf16* cached(int sequence, int page, int kv_head, bool values) const {
-    return cache + cache_offset(pages_of_sequence(sequence)[page], kv_head, values);
+  NYBBLE_DEVICE Bf16* cached(int page_id, int kv_head, bool values) const {
+    return cache + cache_offset(page_id, kv_head, values);
   }
   // The softmax works in powers of two.
   NYBBLE_DEVICE float bits_per_score() const { return op.scale * 1.44269504F; }

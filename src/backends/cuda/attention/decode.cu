@@ -1,5 +1,5 @@
 // Attention for few rows a sequence. A block takes one row, the query heads of one KV head, and a
-// run of pages, of which each warp takes 16 keys. A second kernel merges the runs.
+// share of the pages, of which each warp takes 16 keys. A second kernel merges the shares.
 //
 // Keys and values of this step are read from the input and never from the cache, which another
 // block may be writing. So the norm, the rotation and the cache write need no launch of their own,
@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kWarpKeys = kPage / kWarps;
 constexpr int kPartialColumns = 4;
-constexpr int kMergeThreads = 256;
+
 constexpr int kMergeLoads = 5;  // In flight per thread.
 constexpr int kMostMergeLanes = 8;
 
@@ -38,19 +38,32 @@ struct Partial {
     if (column == 0) *reinterpret_cast<float2*>(head + columns) = {largest, total};
   }
 
-  NYBBLE_DEVICE void merge(const Partial& other) {
-    const float raised = fmaxf(largest, other.largest);
-    const float a = fast_exp2(largest - raised);
-    const float b = fast_exp2(other.largest - raised);
-    *this = {{a * sum.x + b * other.sum.x, a * sum.y + b * other.sum.y, a * sum.z + b * other.sum.z,
-              a * sum.w + b * other.sum.w},
-             raised,
-             a * total + b * other.total};
+  template <int kCount>
+  NYBBLE_DEVICE static Partial merge(const Partial (&parts)[kCount]) {
+    Partial whole;
+#pragma unroll
+    for (const Partial& part : parts) whole.largest = fmaxf(whole.largest, part.largest);
+#pragma unroll
+    for (const Partial& part : parts) whole.add(part);
+    return whole;
   }
 
-  NYBBLE_DEVICE Partial of_lane_xor(int distance) const {
-    const auto get = [&](float x) { return __shfl_xor_sync(kAllLanes, x, distance); };
-    return {{get(sum.x), get(sum.y), get(sum.z), get(sum.w)}, get(largest), get(total)};
+  // Across each run of `lanes` lanes.
+  NYBBLE_DEVICE Partial merge_lanes(int lanes) const {
+    Partial whole{.largest = reduce_lanes(largest, lanes, Largest{})};
+    whole.add(*this);
+    const auto summed = [&](float x) { return reduce_lanes(x, lanes, Sum{}); };
+    return {{summed(whole.sum.x), summed(whole.sum.y), summed(whole.sum.z), summed(whole.sum.w)},
+            whole.largest,
+            summed(whole.total)};
+  }
+
+  // No score of `part` exceeds `largest`.
+  NYBBLE_DEVICE void add(const Partial& part) {
+    const float share = fast_exp2(part.largest - largest);
+    sum = {sum.x + share * part.sum.x, sum.y + share * part.sum.y, sum.z + share * part.sum.z,
+           sum.w + share * part.sum.w};
+    total += share * part.total;
   }
 
   // A padding row has met no keys, and gives zeros.
@@ -76,9 +89,41 @@ struct Task {
     writes_cache = in_group == 0;
     heads = {first + in_group, first + min(in_group + kMmaRows, sizes.group())};
   }
+};
 
-  NYBBLE_DEVICE Range pages(const Sizes& sizes, int position) const {
-    return split_of(pages_of(sizes.visible({position, position + 1})), split, sizes.splits);
+// Where one row's keys and values come from and go to.
+struct RowSource {
+  const Arguments& args;
+  const Task& task;
+  int sequence;
+  int position;
+  RowKeys keys;
+
+  // Does not wait to learn whether the stretch is fresh, since that takes a load of its own.
+  NYBBLE_DEVICE int look_up(int stretch) const {
+    return args.page_id(sequence, min(stretch, keys.last_page()));
+  }
+
+  template <int kColumns>
+  NYBBLE_DEVICE void fill(Tile<kColumns> tile, int stretch, int page_id, bool values) const {
+    const int head = args.op.heads + (values ? args.op.kv_heads : 0) + task.kv_head;
+    const int first_row = task.row - position + keys.page(stretch) * kPage;
+    const bool fresh = keys.is_fresh(stretch);
+    tile.template fill_async<kPage>(fresh ? args.qkv + args.qkv_offset(first_row, head)
+                                          : args.cached(page_id, task.kv_head, values),
+                                    fresh ? args.qkv_columns() : args.op.head_size,
+                                    keys.tokens(stretch), args.op.head_size);
+  }
+
+  // Copies the row's own key or value, which is in the last stretch, to the cache.
+  template <int kColumns>
+  NYBBLE_DEVICE void append(Tile<kColumns> tile, int stretch, bool values) const {
+    const int column = threadIdx.x * kChunk;
+    if (stretch <= keys.last_page() || !task.writes_cache || column >= args.op.head_size) return;
+    const int token = position - keys.last_page() * kPage;
+    Bf16* to = args.cached(look_up(stretch), task.kv_head, values) + token * args.op.head_size;
+    *reinterpret_cast<uint4*>(to + column) =
+        *reinterpret_cast<const uint4*>(tile.row(token) + column);
   }
 };
 
@@ -86,17 +131,18 @@ struct Task {
 // be out of date, so it bypasses L1, is checked against the table's size, and serves only as a
 // hint.
 NYBBLE_DEVICE void prefetch_first_page(const Arguments& args, const Task& task) {
-  constexpr int kLineElements = 64;
+  constexpr int kLineElements = 32;
   const int sequence = __ldcg(args.row_sequences + task.row);
   const int position = __ldcg(args.positions + task.row);
   if (!Range{0, args.sequences}.contains(sequence) ||
       !Range{0, args.table_pages * kPage}.contains(position)) {
     return;
   }
-  const Range pages = task.pages(args, position);
-  if (pages.size() == 0) return;
-  const int page = __ldcg(args.pages_of_sequence(sequence) + pages.begin);
-  const Bf16* first = args.cache + args.cache_offset(page, task.kv_head, false);
+  const RowKeys keys(args, position, 0);
+  const int page = keys.dealt_to(task.split, args.splits).begin;
+  if (page > keys.last_page()) return;
+  const Bf16* first = args.cached(__ldcg(&args.page_id(sequence, page)), task.kv_head, false);
+#pragma unroll 1
   for (int i = threadIdx.x * kLineElements; i < 2 * kPage * args.op.head_size;
        i += kThreads * kLineElements) {
     prefetch_to_l2(first + i);
@@ -126,15 +172,16 @@ NYBBLE_DEVICE void write_result(const Arguments& args, const Task& task,
   __syncthreads();
 
   constexpr int kHeadItems = kColumns / kPartialColumns;
-#pragma unroll 2
+#pragma unroll 1
   for (int item = threadIdx.x; item < task.heads.size() * kHeadItems; item += kThreads) {
     const int column = item % kHeadItems * kPartialColumns;
     if (column >= args.op.head_size) continue;
-    Partial result = Partial::load(result_of(0, item / kHeadItems), column, kColumns);
+    Partial of_warp[kWarps];
 #pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) {
-      result.merge(Partial::load(result_of(warp, item / kHeadItems), column, kColumns));
+    for (int warp = 0; warp < kWarps; ++warp) {
+      of_warp[warp] = Partial::load(result_of(warp, item / kHeadItems), column, kColumns);
     }
+    const Partial result = Partial::merge(of_warp);
     const int head = task.heads.begin + item / kHeadItems;
     if (args.splits == 1) {
       result.finish(args.output + args.output_offset(task.row, head) + column);
@@ -163,96 +210,79 @@ __global__ __launch_bounds__(kThreads) void decode_kernel(const __grid_constant_
 
   const int sequence = args.row_sequences[task.row];
   const int position = args.positions[task.row];
-  queries.template fill_async<kMmaRows>({0, task.heads.size()}, head_size, [&](int head) {
-    return args.qkv + args.qkv_offset(task.row, task.heads.begin + head);
-  });
+  queries.template fill_async<kMmaRows>(args.qkv + args.qkv_offset(task.row, task.heads.begin),
+                                        head_size, {0, task.heads.size()}, head_size);
   commit_async_copies();
 
-  const Range pages = sequence < 0 ? Range{} : task.pages(args, position);
-  const Range visible = args.visible({position, position + 1});
-  const int earlier_rows = sequence < 0 ? 0 : task.row - args.spans[sequence].x;
-  const Range fresh{max(position - earlier_rows, visible.begin), position + 1};
-
-  const auto fill = [&](Tile<kColumns> tile, int page, bool values) {
-    const Bf16* cached = args.cached(sequence, page, task.kv_head, values);
-    const int head = args.op.heads + (values ? args.op.kv_heads : 0) + task.kv_head;
-    const int first_row = task.row - position + page * kPage;
-    tile.template fill_async<kPage>(within_page(visible, page), head_size, [&](int token) {
-      return token < within_page(fresh, page).begin
-                 ? cached + token * head_size
-                 : args.qkv + args.qkv_offset(first_row + token, head);
-    });
-  };
-  PageRing<kColumns, kTiling.stages, decltype(fill)> ring(stages, pages, fill);
+  const RowKeys keys(args, position, sequence < 0 ? 0 : task.row - args.spans[sequence].x);
+  const Stretches stretches = sequence < 0 ? Stretches{} : keys.dealt_to(task.split, args.splits);
+  const RowSource source{args, task, sequence, position, keys};
+  KeyRing<kColumns, kTiling.stages, RowSource> ring(stages, source, stretches);
 
   transform.turn_to(position);
   ring.wait_for_earlier_copies();
-#pragma unroll 2
-  for (int head = warp_index(); head < task.heads.size(); head += kWarps) {
-    transform.store(transform.apply(transform.load(queries.row(head)), false), queries.row(head));
+  // Two at a time, to hide each other's latency. A row past the last head is never written out.
+#pragma unroll 1
+  for (int head = 2 * warp_index(); head < task.heads.size(); head += 2 * kWarps) {
+    const auto even = transform.apply(transform.load(queries.row(head)), false);
+    const auto odd = transform.apply(transform.load(queries.row(head + 1)), false);
+    transform.store(even, queries.row(head));
+    transform.store(odd, queries.row(head + 1));
   }
-
-  // Copies the row's own key or value from the tile to the cache.
-  const auto append = [&](Tile<kColumns> tile, int page, bool values) {
-    const int column = threadIdx.x * kChunk;
-    if (!task.writes_cache || page != position / kPage || column >= head_size) return;
-    Bf16* to = args.cached(sequence, page, task.kv_head, values) + position % kPage * head_size;
-    *reinterpret_cast<uint4*>(to + column) =
-        *reinterpret_cast<const uint4*>(tile.row(position % kPage) + column);
-  };
 
   WarpSoftmax<kColumns, 1, kWarpKeys> softmax;
   const int first_key = warp_index() * kWarpKeys;
-  for (int page = pages.begin; page < pages.end; ++page) {
-    const Tile<kColumns> keys = ring.keys(page);
-    if (const Range raw = within_page(fresh, page); raw.begin < kPage) {
-      for (int token = max(raw.begin, 0) + warp_index(); token < min(raw.end, kPage);
-           token += kWarps) {
-        transform.turn_to(page * kPage + token);
-        transform.store(transform.apply(transform.load(keys.row(token)), true), keys.row(token));
+  for (int stretch = stretches.begin; stretch < stretches.end; stretch += stretches.step) {
+    const Range tokens = keys.tokens(stretch);
+    const Tile<kColumns> key_tile = ring.keys();
+    if (keys.is_fresh(stretch)) {
+#pragma unroll 1
+      for (int token = tokens.begin + warp_index(); token < tokens.end; token += kWarps) {
+        transform.turn_to(keys.page(stretch) * kPage + token);
+        transform.store(transform.apply(transform.load(key_tile.row(token)), true),
+                        key_tile.row(token));
       }
       __syncthreads();
-      append(keys, page, false);
+      source.append(key_tile, stretch, false);
     }
-    const Range seen = within_page(visible, page);
     const auto weights =
-        softmax.weigh(queries, keys.from_row(first_key), args.bits_per_score(), true,
-                      [&](int) { return Range{seen.begin - first_key, seen.end - first_key}; });
-    const Tile<kColumns> values = ring.values(page);
-    append(values, page, true);
-    softmax.add(weights, values.from_row(first_key));
+        softmax.weigh(queries, key_tile.from_row(first_key), args.bits_per_score(), true,
+                      [&](int) { return Range{tokens.begin - first_key, tokens.end - first_key}; });
+    const Tile<kColumns> value_tile = ring.values();
+    source.append(value_tile, stretch, true);
+    softmax.add(weights, value_tile.from_row(first_key));
   }
   write_result(args, task, softmax, reinterpret_cast<float*>(stages.first));
 }
 
-// `lanes` neighbouring lanes share four columns of one head, and take its splits in turn.
-__global__ __launch_bounds__(kMergeThreads) void merge_kernel(
-    const __grid_constant__ Arguments args, int lanes) {
+// A block takes one head of one row. Neighbouring lanes share four columns, and take the splits in
+// turn.
+__global__ void merge_kernel(const __grid_constant__ Arguments args, int log2_lanes) {
   let_next_kernel_start();
-  const int thread = grid_thread();
-  const int element = thread / lanes * kPartialColumns;
-  const int head = element / args.op.head_size;  // Counted through all rows.
-  const int column = element % args.op.head_size;
-  const int splits = head < args.rows * args.op.heads ? args.splits : 0;
-  const int first_split = thread % lanes;
+  const int lanes = min(1 << log2_lanes, kMostMergeLanes);  // The bound drops dead shuffles.
+  const int head = blockIdx.x;  // Counted through all rows.
+  const int column = (threadIdx.x >> log2_lanes) * kPartialColumns;
+  const int splits = column < args.op.head_size ? args.splits : 0;
+  const int first_split = threadIdx.x & (lanes - 1);
+  const float* partials = args.partials + args.partial_offset(0, head, 0);
   wait_for_previous_kernel();
 
   Partial result;
+#pragma unroll 1
   for (int first = first_split; first < splits; first += kMergeLoads * lanes) {
-    Partial loaded[kMergeLoads];
+    Partial parts[kMergeLoads + 1] = {result};
 #pragma unroll
     for (int i = 0; i < kMergeLoads; ++i) {
       const int split = first + i * lanes;
       if (split >= splits) continue;
-      loaded[i] = Partial::load(args.partials + args.partial_offset(0, head, split), column,
-                                args.op.head_size);
+      parts[i + 1] =
+          Partial::load(partials + split * args.partial_floats(), column, args.op.head_size);
     }
-#pragma unroll
-    for (const Partial& partial : loaded) result.merge(partial);
+    result = Partial::merge(parts);
   }
-  for (int distance = 1; distance < lanes; distance *= 2)
-    result.merge(result.of_lane_xor(distance));
-  if (splits > 0 && first_split == 0) result.finish(args.output + element);
+  result = result.merge_lanes(lanes);
+  if (splits > 0 && first_split == 0)
+    result.finish(args.output + args.output_offset(0, head) + column);
 }
 
 void launch_decode(const Plan& plan, const LaunchArgs& launch_args) {
@@ -265,11 +295,11 @@ void launch_decode(const Plan& plan, const LaunchArgs& launch_args) {
            launch_args.stream, args);
   });
   if (args.splits == 1) return;
-  const int lanes =
-      std::bit_ceil<unsigned>(std::min(ceil_div(args.splits, kMergeLoads), +kMostMergeLanes));
-  const int threads = args.output_offset(args.rows, 0) / kPartialColumns * lanes;
-  launch(merge_kernel, {.grid = ceil_div(threads, kMergeThreads), .threads = kMergeThreads},
-         launch_args.stream, args, lanes);
+  const unsigned lanes = std::min(ceil_div(args.splits, kMergeLoads), kMostMergeLanes);
+  const int log2_lanes = std::bit_width(lanes - 1);
+  const int threads = round_up(args.op.head_size / kPartialColumns << log2_lanes, kWarpThreads);
+  launch(merge_kernel, {.grid = args.rows * args.op.heads, .threads = threads}, launch_args.stream,
+         args, log2_lanes);
 }
 
 }  // namespace

@@ -11,6 +11,8 @@ namespace nybble::cuda::attention {
 template <int kColumns>
 struct Tile {
   static constexpr int kRowElements = Tiling{kColumns}.row_elements();
+  static constexpr int kRowLanes = kColumns % 64 == 0 ? 8 : 4;  // Copy a row together.
+  static constexpr int kRowsAtOnce = kThreads / kRowLanes;
 
   Bf16* first;
 
@@ -20,36 +22,46 @@ struct Tile {
     return shared_address(first) + (index * kRowElements + column) * sizeof(Bf16);
   }
 
-  // Starts to fill `kRows` rows, as a block. The rows outside `present`, and the columns past the
-  // head, become zeros: NaN there would survive a weight of zero.
-  template <int kRows, class Source>
-  NYBBLE_DEVICE void fill_async(Range present, int head_size, Source source_of_row) const {
-    constexpr int kRowLanes = kColumns % 64 == 0 ? 8 : 4;
-    constexpr int kRowStep = kThreads / kRowLanes;
-    const int first_column = threadIdx.x % kRowLanes * kChunk;
+  // Starts to fill `kRows` rows, as a block, from rows `stride` elements apart. The rows outside
+  // `present`, and the columns past the head, become zeros: NaN there would survive a weight of
+  // zero.
+  template <int kRows>
+  NYBBLE_DEVICE void fill_async(const Bf16* source, uint32_t stride, Range present,
+                                int head_size) const {
+    if (kRows < kRowsAtOnce && own_row() >= kRows) return;
+    const Bf16* own = opaque(source + (own_row() * stride + own_column()));
 #pragma unroll
-    for (int step = 0; step < ceil_div(kRows, kRowStep); ++step) {
-      const int index = step * kRowStep + threadIdx.x / kRowLanes;
-      if (kRows < kRowStep && index >= kRows) break;
-      const Bf16* source = source_of_row(index) + first_column;
-#pragma unroll
-      for (int column = 0; column < kColumns; column += kRowLanes * kChunk) {
-        copy_async_16(address(index, first_column + column), source + column,
-                      present.contains(index) && first_column + column < head_size);
-      }
+    for (uint32_t step = 0; step < kRows; step += kRowsAtOnce) {
+      fill_row_async(step, own + step * stride, present.contains(own_row() + step), head_size);
     }
   }
+
+  // This thread's part of the row `step` rows below its own. `source` is at its own column.
+  NYBBLE_DEVICE void fill_row_async(int step, const Bf16* source, bool present,
+                                    int head_size) const {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kRowLanes * kChunk) {
+      copy_async_16(
+          address(own_row(), own_column()) + (step * kRowElements + column) * sizeof(Bf16),
+          source + column, present & (own_column() + column < head_size));
+    }
+  }
+
+  NYBBLE_DEVICE static int own_row() { return threadIdx.x / kRowLanes; }
+  NYBBLE_DEVICE static int own_column() { return threadIdx.x % kRowLanes * kChunk; }
 };
 
-// Streams the keys, then the values, of each page in a range. `fill(tile, page, values)` starts the
-// copies of one stage. The whole block calls each method.
-template <int kColumns, int kStages, class Fill>
-class PageRing {
+// Streams the keys, then the values, of each stretch. The whole block calls each method.
+// `source.look_up(stretch)` reads the page table, and `source.fill(tile, stretch, what that gave,
+// values)` starts the copies of one stage.
+template <int kColumns, int kStages, class Source>
+class KeyRing {
  public:
-  NYBBLE_DEVICE PageRing(Tile<kColumns> stages, Range pages, Fill fill)
-      : stages_(stages), end_page_(pages.end), fill_(fill) {
-#pragma unroll
-    for (int item = 0; item < kStages - 1; ++item) start(2 * pages.begin + item);
+  NYBBLE_DEVICE KeyRing(Tile<kColumns> stages, const Source& source, Stretches stretches)
+      : stages_(stages), source_(source), ahead_(stretches) {
+    look_up();
+#pragma unroll 1
+    for (int stage = 0; stage < kStages - 1; ++stage) start(stage, stage % 2 == 1);
   }
 
   // Waits for the copies that were committed before the ring was made.
@@ -58,34 +70,41 @@ class PageRing {
     __syncthreads();
   }
 
-  // To be called in turn for each page. Each call refills the stage that the one before it gave.
-  NYBBLE_DEVICE Tile<kColumns> keys(int page) const { return take(2 * page); }
-  NYBBLE_DEVICE Tile<kColumns> values(int page) const { return take(2 * page + 1); }
+  // To be called in turn. Each call refills the stage that the one before it gave.
+  NYBBLE_DEVICE Tile<kColumns> keys() { return take(0); }
+  NYBBLE_DEVICE Tile<kColumns> values() { return take(1); }
 
  private:
-  NYBBLE_DEVICE Tile<kColumns> stage(uint32_t item) const {
-    return stages_.from_row(item % kStages * kPage);
+  // Runs ahead of the copies, so that they need not wait for the table.
+  NYBBLE_DEVICE void look_up() {
+    if (ahead_.begin < ahead_.end) page_id_ = source_.look_up(ahead_.begin);
   }
-  NYBBLE_DEVICE void start(uint32_t item) const {
-    if (const int page = item / 2; page < end_page_) fill_(stage(item), page, item % 2 == 1);
+
+  NYBBLE_DEVICE void start(int stage, bool values) {
+    if (ahead_.begin < ahead_.end) {
+      source_.fill(stages_.from_row(stage * kPage), ahead_.begin, page_id_, values);
+      if (values) {
+        ahead_.begin += ahead_.step;
+        look_up();
+      }
+    }
     commit_async_copies();
   }
-  NYBBLE_DEVICE Tile<kColumns> take(uint32_t item) const {
+
+  NYBBLE_DEVICE Tile<kColumns> take(int half) {
+    const uint32_t stage = kStages == 2 ? half : taken_++ % kStages;
     wait_for_async_copies<kStages - 2>();
     __syncthreads();
-    start(item + kStages - 1);
-    return stage(item);
+    start((stage + kStages - 1) % kStages, (half + kStages - 1) % 2 == 1);
+    return stages_.from_row(stage * kPage);
   }
 
   Tile<kColumns> stages_;
-  int end_page_;
-  Fill fill_;
+  const Source& source_;
+  Stretches ahead_;  // Those that are not yet wholly on their way.
+  int page_id_ = 0;
+  uint32_t taken_ = 0;
 };
-
-// The part of `positions` that lies in `page`, counted from the page's start.
-NYBBLE_DEVICE Range within_page(Range positions, int page) {
-  return {positions.begin - page * kPage, positions.end - page * kPage};
-}
 
 // Stands for the largest of no scores. It is finite, so that subtracting it never gives NaN.
 constexpr float kNoScore = -1e30F;

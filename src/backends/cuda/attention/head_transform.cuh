@@ -15,7 +15,8 @@ class HeadTransform {
     float2 pairs[kPairs];
   };
 
-  NYBBLE_DEVICE explicit HeadTransform(const Arguments& args) : args_(args) {
+  NYBBLE_DEVICE explicit HeadTransform(const Arguments& args)
+      : args_(args), share_(1.0F / args.op.head_size) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       columns_[i] = columns_of_pair(args.op.rope, args.frequencies, pair(i));
@@ -52,7 +53,7 @@ class HeadTransform {
     float squares = 0;
 #pragma unroll
     for (const float2 x : head.pairs) squares += x.x * x.x + x.y * x.y;
-    const float mean = __fdividef(reduce_lanes(squares, kWarpThreads, Sum{}), args_.op.head_size);
+    const float mean = reduce_lanes(squares, kWarpThreads, Sum{}) * share_;
     const float scale = args_.query_gain == nullptr ? 1 : rsqrtf(mean + args_.op.norm_epsilon);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -77,6 +78,7 @@ class HeadTransform {
   NYBBLE_DEVICE bool exists(int i) const { return 2 * pair(i) < args_.op.head_size; }
 
   const Arguments& args_;
+  float share_;  // Of one element in a mean over the head.
   int2 columns_[kPairs];
   float frequencies_[kPairs];
   float2 query_gains_[kPairs];

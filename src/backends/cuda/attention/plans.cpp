@@ -15,7 +15,7 @@ constexpr int kDecodeBlocksPerProcessor = 3;
 
 // Lengths are known only on the device, so the two kernels are compared at a typical one.
 constexpr int kTypicalPages = 16;
-constexpr double kPrefillMicrosecondsPerPage = 1;
+constexpr double kPrefillMicrosecondsPerPage = 2;
 
 std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)(int)) {
   if (auto rejection = reject_unless_bf16(problem)) return *rejection;
@@ -32,8 +32,10 @@ std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)
   }
   const int64_t rows = problem.inputs[AttentionOp::kQkv].shape[0];
   const Shape& table = problem.inputs[AttentionOp::kPageTable].shape;
-  if (std::max({(rows + table[0]) * op.heads, table[1] * kPage}) > kMostIndex) {
-    return Rejection{text("takes at most {} queries and as many positions", kMostIndex)};
+  const int64_t page_elements = problem.inputs[AttentionOp::kQkv].columns() * kPage;
+  if (std::max({(rows + table[0]) * op.heads, table[1] * kPage, page_elements}) > kMostIndex) {
+    return Rejection{
+        text("takes at most {} queries, positions, and elements in a page of rows", kMostIndex)};
   }
   const Weight* frequencies = problem.weights[AttentionOp::kFrequencies];
   return Sizes{.op = op,
@@ -67,7 +69,7 @@ PlanOrRejection plan_decode(const Problem& problem) {
   const int row_blocks = sizes.op.kv_heads * sizes.group_tiles();
   const int processors = problem.device.processors;
   const int room = kDecodeBlocksPerProcessor * processors / (std::max(sizes.rows, 1) * row_blocks);
-  sizes.splits = std::max(1, std::min({room, processors / row_blocks, reach_in_pages(sizes)}));
+  sizes.splits = std::max(1, std::min({room, processors / row_blocks, reach_in_pages(sizes) + 1}));
 
   Plan plan = make_plan(2 * kLaunchMicroseconds +
                             reading_microseconds(sizes, problem.device, sizes.rows * row_blocks),

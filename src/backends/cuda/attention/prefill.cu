@@ -27,8 +27,8 @@ __global__ __launch_bounds__(kThreads) void append_kernel(const __grid_constant_
     for (int i = threadIdx.x; i < op.heads * op.head_size / kChunk; i += kThreads) zeros[i] = {};
     return;
   }
-  Bf16* cached =
-      args.cached(sequence, position / kPage, 0, false) + position % kPage * op.head_size;
+  Bf16* cached = args.cached(args.page_id(sequence, page_of(position)), 0, false) +
+                 position % kPage * op.head_size;
   transform.turn_to(position);
 
   const int all_heads = op.heads + 2 * op.kv_heads;
@@ -83,6 +83,22 @@ struct QueryTile {
   }
 };
 
+// Here a stretch is a page of the cache.
+struct CachedKeys {
+  const Arguments& args;
+  int sequence;
+  int kv_head;
+  Range visible;
+
+  NYBBLE_DEVICE int look_up(int page) const { return args.page_id(sequence, page); }
+
+  template <int kColumns>
+  NYBBLE_DEVICE void fill(Tile<kColumns> tile, int page, int page_id, bool values) const {
+    tile.template fill_async<kPage>(args.cached(page_id, kv_head, values), args.op.head_size,
+                                    within_page(visible, page), args.op.head_size);
+  }
+};
+
 // Passes a warp's results through its own queries' place, so that they leave in whole sectors.
 template <int kColumns, int kTiles>
 NYBBLE_DEVICE void write_result(const QueryTile& tile, int first_index,
@@ -117,7 +133,6 @@ __global__ __launch_bounds__(kThreads,
   constexpr int kWarpRows = kRows / kWarps;
   extern __shared__ __align__(16) Bf16 shared[];
   const Tile<kColumns> queries{shared};
-  const int head_size = args.op.head_size;
 
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -134,39 +149,37 @@ __global__ __launch_bounds__(kThreads,
                        .first_row = span.x,
                        .first_position = args.positions[span.x],
                        .queries = {first_query, min(first_query + kRows, span.y * args.group())}};
-  queries.template fill_async<kRows>({0, tile.queries.size()}, head_size,
-                                     [&](int index) { return tile.in_output(index); });
+#pragma unroll 1
+  for (int step = 0; step < kRows; step += queries.kRowsAtOnce) {
+    const int index = queries.own_row() + step;
+    queries.fill_row_async(step, tile.in_output(index) + queries.own_column(),
+                           index < tile.queries.size(), args.op.head_size);
+  }
 
   const Range positions{tile.position(0), tile.position(tile.queries.size() - 1) + 1};
-  const Range visible = args.visible(positions);
   const Range seen_by_all{args.visible({positions.end - 1, positions.end}).begin,
                           positions.begin + 1};
-  const Range pages = pages_of(visible);
-  const auto fill = [&](Tile<kColumns> stage, int page, bool values) {
-    const Bf16* cached = args.cached(sequence, page, tile.kv_head, values);
-    stage.template fill_async<kPage>(within_page(visible, page), head_size,
-                                     [&](int token) { return cached + token * head_size; });
-  };
-  PageRing<kColumns, kTiling.stages, decltype(fill)> ring(queries.from_row(kRows), pages, fill);
+  const CachedKeys source{args, sequence, tile.kv_head, args.visible(positions)};
+  const Stretches pages{page_of(source.visible.begin), page_of(positions.end - 1) + 1};
+  KeyRing<kColumns, kTiling.stages, CachedKeys> ring(queries.from_row(kRows), source, pages);
 
   const int first_index = warp_index() * kWarpRows;
   if (first_index >= tile.queries.size()) {  // This warp has no queries, and only helps to copy.
     for (int page = pages.begin; page < pages.end; ++page) {
-      ring.keys(page);
-      ring.values(page);
+      ring.keys();
+      ring.values();
     }
     return;
   }
   WarpSoftmax<kColumns, kWarpRows / kMmaRows, kPage> softmax;
   for (int page = pages.begin; page < pages.end; ++page) {
-    const Range shared_keys = within_page(seen_by_all, page);
     const auto weights =
-        softmax.weigh(queries.from_row(first_index), ring.keys(page), args.bits_per_score(),
-                      shared_keys.begin > 0 || shared_keys.end < kPage, [&](int row) {
+        softmax.weigh(queries.from_row(first_index), ring.keys(), args.bits_per_score(),
+                      within_page(seen_by_all, page).size() < kPage, [&](int row) {
                         const int position = tile.position(first_index + row);
                         return within_page(args.visible({position, position + 1}), page);
                       });
-    softmax.add(weights, ring.values(page));
+    softmax.add(weights, ring.values());
   }
   write_result(tile, first_index, softmax, queries.from_row(first_index));
 }

@@ -32,7 +32,8 @@ struct Tiling {
   constexpr int shared_bytes() const { return (query_rows + stages * kPage) * row_elements() * 2; }
 };
 
-constexpr Tiling decode_tiling(int columns) { return {columns, kMmaRows, columns > 128 ? 2 : 4}; }
+// A ring of 64 KiB keeps enough bytes in flight for one block to feed its processor.
+constexpr Tiling decode_tiling(int columns) { return {columns, kMmaRows, 512 / columns}; }
 
 // Two tiles of rows a warp halve its loads of keys and values, where the sums fit its registers.
 constexpr Tiling prefill_tiling(int columns) {
@@ -59,16 +60,20 @@ struct Sizes {
 
   constexpr int group() const { return op.heads / op.kv_heads; }
   constexpr int group_tiles() const { return ceil_div(group(), kMmaRows); }
-  constexpr int64_t qkv_offset(int64_t row, int head) const {
-    return (row * (op.heads + 2 * op.kv_heads) + head) * op.head_size;
+
+  // Each offset is one widening product and a 32-bit rest, which is the cheapest on a GPU.
+  constexpr int qkv_columns() const { return (op.heads + 2 * op.kv_heads) * op.head_size; }
+  constexpr int64_t qkv_offset(int row, int head) const {
+    return int64_t{row} * qkv_columns() + head * op.head_size;
   }
-  constexpr int64_t output_offset(int64_t row, int head) const {
-    return (row * op.heads + head) * op.head_size;
+  constexpr int64_t output_offset(int row, int head) const {
+    return int64_t{row * op.heads + head} * op.head_size;
   }
 
   // A page is [kv head, keys then values, token, element].
-  constexpr int64_t cache_offset(int64_t page, int kv_head, bool values) const {
-    return ((page * op.kv_heads + kv_head) * 2 + (values ? 1 : 0)) * kPage * op.head_size;
+  constexpr int64_t cache_offset(int page, int kv_head, bool values) const {
+    const int half = kPage * op.head_size;
+    return int64_t{page} * (2 * op.kv_heads * half) + (2 * kv_head + (values ? 1 : 0)) * half;
   }
 
   // The positions that any of the rows at `positions` sees.
@@ -79,21 +84,49 @@ struct Sizes {
   // A split's result for one head: the weighted sum of values, then its largest score and the sum
   // of its weights, padded to 16 bytes.
   constexpr int partial_floats() const { return op.head_size + 4; }
-  constexpr int64_t partial_offset(int64_t row, int head, int split) const {
+  constexpr int partial_offset(int row, int head, int split) const {
     return ((row * op.heads + head) * splits + split) * partial_floats();
   }
 };
 
-constexpr Range pages_of(Range positions) {
-  return {positions.begin / kPage, ceil_div(positions.end, kPage)};
+constexpr int page_of(int position) { return static_cast<uint32_t>(position) / kPage; }
+
+// The part of `positions` that lies in `page`, counted from the page's start.
+constexpr Range within_page(Range positions, int page) {
+  return {std::max(positions.begin - page * kPage, 0),
+          std::min(positions.end - page * kPage, +kPage)};
 }
 
-// Decode: the first splits take equal runs of pages, and the rest none.
-constexpr Range split_of(Range pages, int split, int splits) {
-  const int run = ceil_div(pages.size(), splits);
-  return {std::min(pages.begin + split * run, pages.end),
-          std::min(pages.begin + (split + 1) * run, pages.end)};
-}
+// A block takes the stretches begin, begin + step, ... of a sequence's keys, each within one page.
+struct Stretches {
+  int begin = 0;
+  int end = 0;
+  int step = 1;
+};
+
+// Decode: the keys that one row sees. Those of this step are fresh, and come from the input and not
+// from the cache. The page where the two kinds meet is two stretches, so that each has one source.
+struct RowKeys {
+  Range visible;
+  int first_fresh;
+
+  constexpr RowKeys(const Sizes& sizes, int position, int earlier_rows)
+      : visible(sizes.visible({position, position + 1})),
+        first_fresh(std::max(position - earlier_rows, visible.begin)) {}
+
+  constexpr int last_page() const { return page_of(visible.end - 1); }
+  constexpr Stretches dealt_to(int split, int splits) const {
+    return {page_of(visible.begin) + split, last_page() + 2, splits};
+  }
+
+  constexpr bool is_fresh(int stretch) const { return stretch > page_of(first_fresh); }
+  constexpr int page(int stretch) const { return is_fresh(stretch) ? stretch - 1 : stretch; }
+  constexpr Range tokens(int stretch) const {
+    return within_page(
+        is_fresh(stretch) ? Range{first_fresh, visible.end} : Range{visible.begin, first_fresh},
+        page(stretch));
+  }
+};
 
 // Prefill: a sequence's queries of one KV head are numbered by token, then by head, and cut into
 // tiles. The tiles get slots that follow from the sequence's own span, so that no kernel needs a

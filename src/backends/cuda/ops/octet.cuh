@@ -31,8 +31,10 @@ struct RawOctet {
   }
 };
 
-// Elements from `index` on, of which `left` exist; the others read as zero.
-NYBBLE_DEVICE RawOctet load_octet(const void* array, DType dtype, int64_t index, int64_t left) {
+// Elements from `index` on, of which `left` exist; the others read as zero, or in an f32
+// array as `absent`.
+NYBBLE_DEVICE RawOctet load_octet(const void* array, DType dtype, int64_t index, int64_t left,
+                                  float absent = 0) {
   RawOctet x{dtype, {}};
   const auto* first = static_cast<const std::byte*>(array) + index * size_of(dtype);
   if (left >= kOctet && index % kOctet == 0) {
@@ -42,10 +44,9 @@ NYBBLE_DEVICE RawOctet load_octet(const void* array, DType dtype, int64_t index,
   }
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
-    if (i >= left) continue;
     if (dtype == DType::f32) {
-      x.words[i] = reinterpret_cast<const uint32_t*>(first)[i];
-    } else {
+      x.words[i] = i < left ? reinterpret_cast<const uint32_t*>(first)[i] : bits_of(absent);
+    } else if (i < left) {
       x.words[i / 2] |= uint32_t{reinterpret_cast<const uint16_t*>(first)[i]} << i % 2 * 16;
     }
   }

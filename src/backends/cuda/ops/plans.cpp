@@ -37,8 +37,11 @@ Plan plan_map(const Problem& problem, const Sizes& sizes) {
                    text("{} blocks of {} threads", sizes.map.blocks, MapSizes::kThreads), sizes);
 }
 
-TeamSizes teams_for(const Operand& x) {
-  const auto octets = std::min<uint64_t>(ceil_div(x.columns(), kOctet), kMostTeamThreads);
+// Few rows want the shortest chain of loads, and many want several blocks on each processor.
+TeamSizes teams_for(const Problem& problem) {
+  const Operand& x = problem.inputs[0];
+  const int most = x.rows() <= problem.device.processors ? kMostTeamThreads : kMostTeamThreads / 4;
+  const auto octets = std::min<uint64_t>(ceil_div(x.columns(), kOctet), most);
   const auto team_threads = static_cast<int>(std::bit_ceil(octets));
   return {x.rows(), x.columns(), team_threads, std::max(team_threads, kFewestBlockThreads)};
 }
@@ -120,13 +123,13 @@ PlanOrRejection plan_rms_norm(const Problem& problem) {
   for (const int input : {RmsNormOp::kX, RmsNormOp::kResidual}) {
     if (auto rejection = reject_unless_bf16(problem, input)) return *rejection;
   }
-  return plan_teams(problem, NormSizes{teams_for(problem.inputs[RmsNormOp::kX]),
-                                       problem.node.as<RmsNormOp>().epsilon});
+  return plan_teams(problem, NormSizes{teams_for(problem), problem.node.as<RmsNormOp>().epsilon});
 }
 
 PlanOrRejection plan_quantize(const Problem& problem) {
   const Operand& x = problem.inputs[0];
-  return plan_teams(problem, QuantizeSizes{teams_for(x), problem.node.as<QuantizeOp>(), x.dtype});
+  return plan_teams(problem,
+                    QuantizeSizes{teams_for(problem), problem.node.as<QuantizeOp>(), x.dtype});
 }
 
 PlanOrRejection plan_sample(const Problem& problem) {

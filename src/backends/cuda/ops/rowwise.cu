@@ -59,7 +59,7 @@ struct NormArrays {
   void* sum;
 };
 
-// A thread keeps its first octet and its gains in registers, which covers rows of up to 8192.
+// A thread keeps its first octet and its gains in registers, and reads any others twice.
 __global__ __launch_bounds__(1024) void rms_norm_kernel(NormSizes sizes, NormArrays arrays) {
   let_next_kernel_start();
   const Teammate me(sizes.teams);

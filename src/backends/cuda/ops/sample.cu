@@ -1,7 +1,10 @@
 // Sampling without a sort. A cluster of blocks shares a row, and each warp owns a run of tokens.
 // Probabilities are summed as integers, so the order of the additions cannot change the token.
 
+#include <bit>
 #include <cfloat>
+#include <climits>
+#include <type_traits>
 
 #include "backends/cuda/families.h"
 #include "backends/cuda/launch.cuh"
@@ -23,32 +26,26 @@ static_assert(kSlots == kWarps * SampleSizes::kMostBlocks && kSlots == 1 << kBin
 // The likeliest token's mass is 2^kMassBits, so one that is kMassNats below it has none.
 constexpr float kMassBits = 31;
 constexpr float kMassNats = 22.2F;
+// The widest range of logits that depths tell apart, so that they stay as fine as an f32 logit.
+constexpr float kWidestSpan = 4096;
 
 using Total = unsigned long long;
 
-struct Shared {
-  Total best[kSlots];
-  float lowest[kSlots];
-  Total totals[kSlots];
-  uint32_t histogram_low[kSlots];  // Shared memory adds 32 bits at a time natively.
-  uint32_t histogram_high[kSlots];
-  Total histograms[2][SampleSizes::kMostBlocks][kSlots];  // Alternate, to save a barrier.
-  Total masses[kSlots];
-};
+// The first of the largest among some logits.
+struct alignas(8) Best {
+  float logit = -INFINITY;
+  int token = 0;
 
-// Orders by logit, then by earliness.
-NYBBLE_DEVICE Total rank_of(float logit, int token) {
-  const uint32_t bits = bits_of(logit + 0.0F);  // The sum turns -0 into +0.
-  return Total{bits >> 31 != 0 ? ~bits : bits | 0x80000000} << 32 | ~static_cast<uint32_t>(token);
-}
-NYBBLE_DEVICE float logit_of(Total rank) {
-  const auto bits = static_cast<uint32_t>(rank >> 32);
-  return float_from_bits(bits >> 31 != 0 ? bits & 0x7FFFFFFF : ~bits);
-}
-NYBBLE_DEVICE int token_of(Total rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
+  // Tokens come in order. NaN counts as +infinity.
+  NYBBLE_DEVICE void consider(Best later) {
+    later.logit = fminf(later.logit, INFINITY);
+    if (later.logit > logit) *this = later;
+  }
 
-struct Smallest {
-  NYBBLE_DEVICE float operator()(float a, float b) const { return fminf(a, b); }
+  NYBBLE_DEVICE Best in_warp() const {
+    const float largest = reduce_lanes(logit, kWarpThreads, Largest{});
+    return {largest, __reduce_min_sync(kAllLanes, logit == largest ? token : INT_MAX)};
+  }
 };
 
 // A token's depth is its distance below the largest logit in 32-bit fixed point. Every filter is a
@@ -59,11 +56,10 @@ struct Distribution {
   float bits_per_logit;
   uint32_t limit;
 
-  NYBBLE_DEVICE Distribution(const SampleSettings& settings, float largest, float lowest)
-      : largest(largest) {
-    const float span = fminf(kMassNats * settings.temperature, largest - lowest);
+  NYBBLE_DEVICE Distribution(const SampleSettings& settings, float largest) : largest(largest) {
+    const float span = kMassNats * settings.temperature;
     const float reach = settings.min_p > 0 ? -logf(settings.min_p) * settings.temperature : span;
-    depth_per_logit = fminf(0x1.fep31F / span, FLT_MAX);
+    depth_per_logit = fminf(0x1.fep31F / fminf(span, kWidestSpan), FLT_MAX);
     bits_per_logit = fminf(1.44269504F / settings.temperature, FLT_MAX);
     limit = __float2uint_rz(fminf(span, reach) * depth_per_logit);
   }
@@ -83,6 +79,7 @@ class RunningSum {
   struct Crossing {
     int index;
     Total before;
+    bool exact;  // The value brings the sum to what is wanted, and no further.
   };
 
   template <class Value>
@@ -102,15 +99,17 @@ class RunningSum {
 
   // The first value at which the sum reaches `wanted`, which is from 1 to the total.
   NYBBLE_DEVICE Crossing reach(Total wanted) const {
-    Crossing own{lane_index() * kLaneSlots - 1, 0};
+    Crossing own{};
     Total running = before_;
 #pragma unroll
-    for (const Total value : values_) {
-      if (running < wanted) own = {own.index + 1, running};
-      running += value;
+    for (int i = 0; i < kLaneSlots; ++i) {
+      if (running < wanted)
+        own = {lane_index() * kLaneSlots + i, running, running + values_[i] == wanted};
+      running += values_[i];
     }
     const int lane = __ffs(__ballot_sync(kAllLanes, running >= wanted)) - 1;
-    return {__shfl_sync(kAllLanes, own.index, lane), __shfl_sync(kAllLanes, own.before, lane)};
+    return {__shfl_sync(kAllLanes, own.index, lane), __shfl_sync(kAllLanes, own.before, lane),
+            __shfl_sync(kAllLanes, own.exact, lane) != 0};
   }
 
   Total total;
@@ -120,7 +119,30 @@ class RunningSum {
   Total before_;
 };
 
-// All threads of the cluster call each method together.
+// Where a limit lies: between two depths, once the tokens from the first on weigh `wanted`.
+struct Bracket {
+  uint32_t first;
+  uint32_t last;
+  Total wanted;
+};
+
+// The warp whose run holds the drawn token, and the mass in that run up to it.
+struct Owner {
+  int slot;
+  Total wanted;
+};
+
+struct Shared {
+  uint2 best[kSlots];
+  uint32_t histogram_low[kSlots];  // Shared memory adds 32 bits at a time natively.
+  uint32_t histogram_high[kSlots];
+  Total histograms[2][SampleSizes::kMostBlocks][kSlots];  // Alternate, to save a barrier.
+  Total bins[kSlots];
+  Total masses[kSlots];
+  alignas(16) std::byte decision[16];
+};
+
+// All threads of the cluster call each public method together.
 class Row {
  public:
   NYBBLE_DEVICE Row(const SampleSizes& sizes, const float* logits, Shared& shared)
@@ -135,96 +157,103 @@ class Row {
 
   NYBBLE_DEVICE void synchronize() const { blocks_ == 1 ? __syncthreads() : synchronize_cluster(); }
 
-  // The rank of the first of the largest logits, with NaN as +infinity, and the lowest finite one.
-  NYBBLE_DEVICE void find_extremes(Total& best, float& lowest) const {
-    float largest = -INFINITY;
-    int first = 0;
-    lowest = INFINITY;
-    for_each_logit([&](int token, float logit) {
-      logit = fminf(logit, INFINITY);
-      if (logit > largest) largest = logit, first = token;
-      if (logit > -INFINITY) lowest = fminf(lowest, logit);
+  NYBBLE_DEVICE Best find_best() {
+    Best own;
+    for_each_octet([&](int token, const Octet& logits) {
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) own.consider({logits.at[i], token + i});
     });
-    publish(shared_.best, reduce_lanes(rank_of(largest, first), kWarpThreads, Largest{}));
-    publish(shared_.lowest, reduce_lanes(lowest, kWarpThreads, Smallest{}));
-    synchronize();
-    best = reduce_slots(shared_.best, Largest{});
-    lowest = reduce_slots(shared_.lowest, Smallest{});
+    own_largest_ = own.logit;
+    publish(shared_.best, std::bit_cast<uint2>(own.in_warp()));
+    return decide([&] {
+      Best best;
+      for (int slot = lane_index(); slot < blocks_ * kWarps; slot += kWarpThreads) {
+        best.consider(std::bit_cast<Best>(shared_.best[slot]));
+      }
+      return best.in_warp();
+    });
   }
 
-  // The smallest depth down to which the tokens weigh wanted(all that they weigh now).
+  // A depth down to which just enough tokens lie to weigh wanted_of(all that they weigh now).
   template <class Weigh, class Wanted>
   NYBBLE_DEVICE uint32_t find_limit(const Distribution& tokens, Weigh weigh, Wanted wanted_of) {
-    uint32_t first = 0;
-    uint32_t last = tokens.limit;
-    Total wanted = 0;
-    for (int shift = 32 - kBinBits; shift >= 0; shift -= kBinBits) {
-      const RunningSum bins = histogram([&](float logit, auto&& add) {
-        const uint32_t depth = tokens.depth(logit);
-        if (depth >= first && depth <= last) add((depth >> shift) % kSlots, weigh(logit));
+    Bracket bracket{0, tokens.limit, 0};
+#pragma unroll 1
+    for (int shift = 32 - kBinBits; bracket.first < bracket.last; shift -= kBinBits) {
+      fill_histogram(tokens, bracket, shift, weigh);
+      bracket = decide([&]() -> Bracket {
+        const RunningSum bins([&](int i) { return shared_.bins[lane_index() * kLaneSlots + i]; });
+        const Total wanted = bracket.wanted > 0 ? bracket.wanted : max(wanted_of(bins.total), 1ULL);
+        if (wanted >= bins.total) return {bracket.last, bracket.last};
+        const auto bin = bins.reach(wanted);
+        const uint32_t first = bracket.first + (static_cast<uint32_t>(bin.index) << shift);
+        const uint32_t last = min(bracket.last, first + ((1U << shift) - 1));
+        return {bin.exact ? last : first, last, wanted - bin.before};
       });
-      if (wanted == 0) wanted = max(wanted_of(bins.total), Total{1});
-      if (wanted >= bins.total) break;
-      const auto crossing = bins.reach(wanted);
-      first += static_cast<uint32_t>(crossing.index) << shift;
-      last = min(last, first + ((1U << shift) - 1));
-      wanted -= crossing.before;
     }
-    return last;
+    return bracket.last;
   }
 
   // One warp finds the token and writes it.
   NYBBLE_DEVICE void draw(const Distribution& tokens, float share, int32_t* result) const {
     Total mass = 0;
-    for_each_logit([&](int /*token*/, float logit) { mass += tokens.mass(logit); });
+    for_each_logit_down_to(tokens, tokens.limit, [&](float logit) { mass += tokens.mass(logit); });
     publish(shared_.masses, reduce_lanes(mass, kWarpThreads, Sum{}));
-    synchronize();
-    const RunningSum warps([&](int i) {
-      const int slot = lane_index() * kLaneSlots + i;
-      return slot < blocks_ * kWarps ? shared_.masses[slot] : 0;
+    Owner owner = decide([&] {
+      const RunningSum warps([&](int i) {
+        const int slot = lane_index() * kLaneSlots + i;
+        return slot < blocks_ * kWarps ? shared_.masses[slot] : 0;
+      });
+      const Total wanted =
+          min(__double2ull_rz(share * static_cast<double>(warps.total)) + 1, warps.total);
+      const auto warp = warps.reach(wanted);
+      return Owner{warp.index, wanted - warp.before};
     });
-    Total wanted = min(__double2ull_rz(share * static_cast<double>(warps.total)) + 1, warps.total);
-    const auto owner = warps.reach(wanted);
-    if (owner.index != slot_) return;
+    if (owner.slot != slot_) return;
 
-    wanted -= owner.before;
+#pragma unroll 1
     for (int first = begin_; first < end_; first += kWarpStep) {
-      const int token = first + lane_index() * kOctet;
-      const Octet logits = load(token).widen();
-      const RunningSum masses(
-          [&](int i) { return token + i < end_ ? tokens.mass(logits.at[i]) : 0; });
-      if (wanted <= masses.total) {
-        *result = first + masses.reach(wanted).index;
+      const Octet logits = load(first + lane_index() * kOctet).widen();
+      const RunningSum masses([&](int i) { return tokens.mass(logits.at[i]); });
+      if (owner.wanted <= masses.total) {
+        *result = first + masses.reach(owner.wanted).index;
         return;
       }
-      wanted -= masses.total;
+      owner.wanted -= masses.total;
     }
   }
 
  private:
   NYBBLE_DEVICE RawOctet load(int token) const {
-    return load_octet(logits_, DType::f32, row_index_ + token, end_ - token);
+    return load_octet(logits_, DType::f32, row_index_ + token, end_ - token, -INFINITY);
   }
 
   // A thread meets its tokens in order.
   template <class Visit>
-  NYBBLE_DEVICE void for_each_logit(Visit visit) const {
+  NYBBLE_DEVICE void for_each_octet(Visit visit) const {
     for (int first = begin_ + lane_index() * kOctet; first < end_;
          first += kOctetsInFlight * kWarpStep) {
       RawOctet octets[kOctetsInFlight];
 #pragma unroll
-      for (int step = 0; step < kOctetsInFlight; ++step) {
-        octets[step] = load(first + step * kWarpStep);
-      }
+      for (int i = 0; i < kOctetsInFlight; ++i) octets[i] = load(first + i * kWarpStep);
 #pragma unroll
-      for (int step = 0; step < kOctetsInFlight; ++step) {
-        const int token = first + step * kWarpStep;
-        const Octet logits = octets[step].widen();
-#pragma unroll
-        for (int i = 0; i < kOctet; ++i)
-          visit(token + i, token + i < end_ ? logits.at[i] : -INFINITY);
-      }
+      for (int i = 0; i < kOctetsInFlight; ++i) visit(first + i * kWarpStep, octets[i].widen());
     }
+  }
+
+  // Visits deeper tokens too. But once a filter has bitten, most threads need read nothing.
+  template <class Visit>
+  NYBBLE_DEVICE void for_each_logit_down_to(const Distribution& tokens, uint32_t depth,
+                                            Visit visit) const {
+    if (tokens.depth(own_largest_) > depth) return;
+    for_each_octet([&](int /*token*/, const Octet& logits) {
+      float largest = -INFINITY;
+#pragma unroll
+      for (const float logit : logits.at) largest = fmaxf(largest, logit);
+      if (tokens.depth(largest) > depth) return;
+#pragma unroll
+      for (const float logit : logits.at) visit(logit);
+    });
   }
 
   template <class T>
@@ -232,35 +261,47 @@ class Row {
     return blocks_ == 1 ? own : *in_cluster_block(&own, block);
   }
 
-  // Gives every block this warp's value.
+  // Gives every block every warp's value.
   template <class T>
   NYBBLE_DEVICE void publish(T (&slots)[kSlots], T value) const {
     if (lane_index() < blocks_) in_block(slots[slot_], lane_index()) = value;
+    synchronize();
   }
 
-  template <class T, class Combine>
-  NYBBLE_DEVICE T reduce_slots(const T (&slots)[kSlots], Combine combine) const {
-    T x = slots[lane_index()];
-    for (int block = 1; block < blocks_; ++block)
-      x = combine(x, slots[block * kWarps + lane_index()]);
-    return reduce_lanes(x, kWarpThreads, combine);
+  // The block's first warp works something out for the others. A barrier must precede the call.
+  template <class Work>
+  NYBBLE_DEVICE std::invoke_result_t<Work> decide(Work work) const {
+    std::invoke_result_t<Work> decision{};
+    static_assert(sizeof decision <= sizeof shared_.decision);
+    if (warp_index() == 0) {
+      decision = work();
+      if (lane_index() == 0) memcpy(shared_.decision, &decision, sizeof decision);
+    }
+    __syncthreads();
+    memcpy(&decision, shared_.decision, sizeof decision);
+    return decision;
   }
 
-  // Over the whole row. `count` is given each logit, and a function that adds to a bin.
-  template <class Count>
-  NYBBLE_DEVICE RunningSum histogram(Count count) {
+  // Leaves in `bins` what the whole row's tokens in the bracket weigh, by eight bits of their
+  // depth.
+  template <class Weigh>
+  NYBBLE_DEVICE void fill_histogram(const Distribution& tokens, const Bracket& bracket, int shift,
+                                    Weigh weigh) {
     const int own_bin = threadIdx.x % kSlots;
     if (threadIdx.x < kSlots) shared_.histogram_low[own_bin] = shared_.histogram_high[own_bin] = 0;
     __syncthreads();
-    for_each_logit([&](int /*token*/, float logit) {
-      count(logit, [&](uint32_t bin, uint32_t weight) {
-        const bool carries = atomicAdd(&shared_.histogram_low[bin], weight) > ~weight;
-        if (carries) atomicAdd(&shared_.histogram_high[bin], 1U);
-      });
+    for_each_logit_down_to(tokens, bracket.last, [&](float logit) {
+      const uint32_t depth = tokens.depth(logit);
+      if (depth < bracket.first || depth > bracket.last) return;
+      const uint32_t bin = (depth >> shift) % kSlots;
+      const uint32_t weight = weigh(logit);
+      const bool carries = atomicAdd(&shared_.histogram_low[bin], weight) > ~weight;
+      if (carries) atomicAdd(&shared_.histogram_high[bin], 1U);
     });
     __syncthreads();
 
     auto& of_block = shared_.histograms[histograms_++ % 2];
+#pragma unroll 1
     for (int block = threadIdx.x / kSlots; block < blocks_;
          block += SampleSizes::kThreads / kSlots) {
       in_block(of_block[block_][own_bin], block) =
@@ -270,11 +311,9 @@ class Row {
     if (threadIdx.x < kSlots) {
       Total total = 0;
       for (int block = 0; block < blocks_; ++block) total += of_block[block][own_bin];
-      // Transposed, so that lanes read their runs of bins without bank conflicts.
-      shared_.totals[own_bin % kLaneSlots * kWarpThreads + own_bin / kLaneSlots] = total;
+      shared_.bins[own_bin] = total;
     }
     __syncthreads();
-    return RunningSum([&](int i) { return shared_.totals[i * kWarpThreads + lane_index()]; });
   }
 
   Shared& shared_;
@@ -285,6 +324,7 @@ class Row {
   int64_t row_index_;
   int begin_;
   int end_;
+  float own_largest_ = 0;  // Of this thread's tokens.
   int histograms_ = 0;
 };
 
@@ -298,16 +338,13 @@ __global__ __launch_bounds__(SampleSizes::kThreads) void sample_kernel(
   const SampleSettings settings = all_settings[blockIdx.x / sizes.cluster_blocks];
   int32_t* result = results + blockIdx.x / sizes.cluster_blocks;
 
-  Total best = 0;
-  float lowest = 0;
-  row.find_extremes(best, lowest);
-  const bool is_valid = isfinite(logit_of(best));
-  if (!is_valid || !(settings.temperature > 0)) {
-    if (threadIdx.x == 0) *result = is_valid ? token_of(best) : -1;
+  const Best best = row.find_best();
+  if (!isfinite(best.logit) || !(settings.temperature > 0)) {
+    if (threadIdx.x == 0) *result = isfinite(best.logit) ? best.token : -1;
     return;
   }
 
-  Distribution tokens(settings, logit_of(best), lowest);
+  Distribution tokens(settings, best.logit);
   if (settings.top_k >= 1 && settings.top_k < sizes.vocabulary) {
     tokens.limit = row.find_limit(
         tokens, [](float /*logit*/) { return 1U; },
