@@ -88,8 +88,9 @@ PlanOrRejection plan_prefill(const Problem& problem) {
   const auto& sizes = std::get<Sizes>(outcome);
   const int tile_rows = prefill_tiling(sizes.tile_columns).query_rows;
   const int blocks = slot_count(sizes, tile_rows) * sizes.op.kv_heads;
+  const double full_blocks = 1.0 * sizes.rows * sizes.op.heads / tile_rows;
   const double walking = kPrefillMicrosecondsPerPage * kTypicalPages *
-                         std::max(1.0, 1.0 * blocks / problem.device.processors);
+                         std::max(1.0, full_blocks / problem.device.processors);
   return make_plan(
       streaming_microseconds(problem) + kLaunchMicroseconds +
           std::max(walking, reading_microseconds(sizes, problem.device, blocks)),
