@@ -13,6 +13,7 @@
 #include "graph/ops/feed_tokens.h"
 #include "graph/ops/reshape.h"
 #include "graph/ops/sample.h"
+#include "graph/ops/sigmoid_gate.h"
 #include "graph/ops/take_rows.h"
 #include "graph/validate.h"
 #include "graph/weights.h"
@@ -138,6 +139,10 @@ ValueId GraphBuilder::rope(ValueId x, ValueId positions, WeightId frequencies, c
 
 ValueId GraphBuilder::sample(ValueId logits, ValueId settings) {
   return node(SampleOp{}, {logits, settings})[0];
+}
+
+ValueId GraphBuilder::sigmoid_gate(ValueId x, ValueId gate) {
+  return node(SigmoidGateOp{}, {x, gate})[0];
 }
 
 ValueId GraphBuilder::take_rows(ValueId x, ValueId rows) {

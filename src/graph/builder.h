@@ -77,6 +77,7 @@ class GraphBuilder {
   ValueId rms_norm(ValueId x, WeightId gain, float epsilon);
   ValueId rope(ValueId x, ValueId positions, WeightId frequencies, const RopeOp& op = {});
   ValueId sample(ValueId logits, ValueId settings);
+  ValueId sigmoid_gate(ValueId x, ValueId gate);
   ValueId take_rows(ValueId x, ValueId rows);
 
   // Any op, fused forms included. Optional positions at the end may be left out.

@@ -17,7 +17,8 @@ Decoder::Decoder(const Json& config, const Names& names, const StepInputs& input
       graph_(graph),
       tied_(config_.get("tie_word_embeddings", config.get("tie_word_embeddings", false))),
       vocabulary_(read_size(config_["vocab_size"], kMaxVocabulary)),
-      layers_(read_size(config_["num_hidden_layers"], kMaxLayers)),
+      layers_(read_size(config_["num_hidden_layers"], kMaxLayers,
+                        std::ssize(config_["layers_block_type"].items()))),
       width_(read_size(config_["hidden_size"], kMaxWidth)),
       epsilon_(static_cast<float>(
           read_positive(first_of(config_, {"rms_norm_eps", "layer_norm_epsilon"}), 1e-6))) {
@@ -77,8 +78,12 @@ ValueId Decoder::attention(int64_t layer, ValueId x, const AttentionOptions& opt
     return modules_.linear(text("{}.{}_proj", name, part), x, heads * op.head_size,
                            options.qkv_bias);
   };
+  const auto half_of_q = [&](int64_t half) {
+    const HeadRows rows{op.heads, int64_t{2} * op.head_size, half * op.head_size, op.head_size};
+    return modules_.linear(name + ".q_proj", x, rows, options.qkv_bias);
+  };
   const auto project_and_rotate = [&](const char* part, int64_t heads) {
-    ValueId y = project(part, heads);
+    ValueId y = options.output_gate && *part == 'q' ? half_of_q(0) : project(part, heads);
     if (!options.head_norms && options.rotary == Rotary::none) return y;
     y = graph_.reshape(y, {tokens, {heads}, {op.head_size}});
     if (options.head_norms) y = modules_.rms_norm(text("{}.{}_norm", name, part), y, epsilon_);
@@ -88,7 +93,8 @@ ValueId Decoder::attention(int64_t layer, ValueId x, const AttentionOptions& opt
   const ValueId qkv =
       graph_.concat({project_and_rotate("q", op.heads), project_and_rotate("k", op.kv_heads),
                      project("v", op.kv_heads)});
-  const ValueId mixed = graph_.attention(qkv, inputs_.batch, op);
+  ValueId mixed = graph_.attention(qkv, inputs_.batch, op);
+  if (options.output_gate) mixed = graph_.sigmoid_gate(mixed, half_of_q(1));
   return modules_.linear(name + ".o_proj", mixed, width_, options.output_bias);
 }
 
@@ -123,11 +129,21 @@ ValueId Decoder::mixture_of_experts(int64_t layer, ValueId x, const MoeOptions& 
 
   const ValueId router_logits =
       modules_.logits(text("{}.{}", name, options.router), x, experts_, options.router_bias);
-  const ValueId routed = modules_.experts(name, x, router_logits, experts, op);
+  const auto latent = [&](const char* part, ValueId y, int64_t outputs) {
+    if (options.latent_width == 0) return y;
+    return modules_.linear(name + part, y, outputs, options.latent_bias);
+  };
+  ValueId routed = latent(".fc1_latent_proj", x, options.latent_width);
+  routed = modules_.experts(name, routed, router_logits, experts, op);
+  routed = latent(".fc2_latent_proj", routed, width_);
   if (!options.shared) return routed;
   MlpOptions shared = *options.shared;
   shared.module = text("{}.{}", options.module, shared.module);
-  return graph_.add(routed, mlp(layer, x, shared));
+  ValueId y = mlp(layer, x, shared);
+  if (options.shared_gate != nullptr) {
+    y = graph_.sigmoid_gate(y, modules_.logits(text("{}.{}", name, options.shared_gate), x, 1));
+  }
+  return graph_.add(routed, y);
 }
 
 ValueId Decoder::rotate(ValueId x, int64_t rotated, Rotary rotary) {

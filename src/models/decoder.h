@@ -25,7 +25,8 @@ struct AttentionOptions {
   const char* module = "self_attn";
   bool qkv_bias = false;
   bool output_bias = false;
-  bool head_norms = false;  // An RMS norm of each query and key head, before the rotation.
+  bool head_norms = false;   // An RMS norm of each query and key head, before the rotation.
+  bool output_gate = false;  // Each head's rows of q_proj are followed by those of a gate.
   Rotary rotary = Rotary::halves;
   bool partial_rotary = false;  // Whether the family reads `partial_rotary_factor`.
   std::optional<float> scale;   // If unset, 1 / sqrt(head size).
@@ -48,6 +49,9 @@ struct MoeOptions {
   std::optional<Activation> activation;  // If unset, `hidden_act`.
   MoeOp op;                              // The block fills in the activation and `top_k`.
   std::optional<MlpOptions> shared;      // Its module lies within this one.
+  const char* shared_gate = nullptr;     // A module whose sigmoid weighs the shared expert.
+  int64_t latent_width = 0;  // If not 0, the experts work between two projections, at this width.
+  bool latent_bias = false;
 };
 
 // The blocks of a decoder with transformers' usual field and tensor names. They write plain ops,

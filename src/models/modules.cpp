@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "graph/weights.h"
+#include "models/centred_gains.h"
 
 namespace nybble::models {
 namespace {
@@ -21,7 +22,7 @@ Modules::Modules(Checkpoint checkpoint, const BuildOptions& options, GraphBuilde
     : checkpoint_(std::move(checkpoint)),
       options_(options),
       graph_(graph),
-      source_(std::make_shared<MemorySource>(checkpoint_.weights())) {}
+      source_(std::make_shared<MemorySource>(with_centred_gains(checkpoint_.weights()))) {}
 
 ValueId Modules::embedding(const std::string& module, ValueId ids, int64_t vocabulary,
                            int64_t width) {
@@ -29,13 +30,28 @@ ValueId Modules::embedding(const std::string& module, ValueId ids, int64_t vocab
 }
 
 ValueId Modules::rms_norm(const std::string& module, ValueId x, float epsilon) {
-  return graph_.rms_norm(x, as_stored(matrix_of(module, 1, columns(x))), epsilon);
+  const MatrixRef stored = matrix_of(module, 1, columns(x));
+  Weight gain = stored_weight(*source_, centred_norms_ ? plus_one(stored) : stored);
+  gain.name = stored.name;
+  return graph_.rms_norm(x, graph_.weight(std::move(gain)), epsilon);
 }
 
 ValueId Modules::linear(const std::string& module, ValueId x, int64_t outputs, bool bias) {
   const MatrixRef matrix = matrix_of(module, outputs, columns(x));
   const LinearWeights weights{.up = graph_.weight(quantizable(matrix)),
                               .up_bias = bias_of(module, outputs, bias)};
+  return graph_.linear(input_for(matrix, x), weights);
+}
+
+ValueId Modules::linear(const std::string& module, ValueId x, const HeadRows& rows, bool bias) {
+  const auto select = [&](const Weight& whole) {
+    return graph_.weight(
+        flatten_stack(select_head_rows(whole, rows.heads, rows.first, rows.count)));
+  };
+  const MatrixRef matrix = matrix_of(module, rows.heads * rows.stored, columns(x));
+  LinearWeights weights{.up = select(quantizable(matrix))};
+  if (bias)
+    weights.up_bias = select(stored_weight(*source_, {module + ".bias", 1, matrix.rows, 1}));
   return graph_.linear(input_for(matrix, x), weights);
 }
 

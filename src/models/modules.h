@@ -24,6 +24,14 @@ struct ExpertOptions {
   const char* down_stack = "experts.down_proj";
 };
 
+// Of a matrix with `stored` rows for each of `heads` heads, `count` rows of each from `first` on.
+struct HeadRows {
+  int64_t heads = 1;
+  int64_t stored = 0;
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
 // Puts a checkpoint's modules into a graph, by name ("model.layers.0.mlp.up_proj"). All that
 // depends on how they are stored or quantized is settled here, so no model file sees it.
 class Modules {
@@ -32,7 +40,10 @@ class Modules {
 
   ValueId embedding(const std::string& module, ValueId ids, int64_t vocabulary, int64_t width);
   ValueId rms_norm(const std::string& module, ValueId x, float epsilon);
+  // From now on, the weights of `rms_norm` are gains less 1.
+  void centre_norms_on_zero() { centred_norms_ = true; }
   ValueId linear(const std::string& module, ValueId x, int64_t outputs, bool bias);
+  ValueId linear(const std::string& module, ValueId x, const HeadRows& rows, bool bias);
   // A router or an output head: the result is f32, and the `quantize` option passes it by.
   ValueId logits(const std::string& module, ValueId x, int64_t outputs, bool bias = false);
   // An output head that shares the table of `embedding`, unless it is stored in a format of its
@@ -42,6 +53,8 @@ class Modules {
   ValueId experts(const std::string& block, ValueId x, ValueId router_logits,
                   const ExpertOptions& options, const MoeOp& op);
 
+  // A small parameter, which the `quantize` option passes by.
+  WeightId as_stored(const MatrixRef& matrix);
   // An array that the model computes from its config.
   WeightId constant(const std::string& name, const Tensor& values);
   WeightId filled(int64_t count, double value);
@@ -52,7 +65,6 @@ class Modules {
 
  private:
   int64_t columns(ValueId x) const;
-  WeightId as_stored(const MatrixRef& matrix);
   Weight quantizable(const MatrixRef& matrix);
   WeightId bias_of(const std::string& module, int64_t outputs, bool present);
   MoeWeights separate_experts(const std::string& block, int64_t count, int64_t hidden,
@@ -67,6 +79,7 @@ class Modules {
   GraphBuilder& graph_;
   std::shared_ptr<MemorySource> source_;
   std::map<std::string, WeightId> filled_;
+  bool centred_norms_ = false;
   bool found_floats_ = false;  // Among the weights that `quantize` applies to.
   bool found_requested_format_ = false;
 };

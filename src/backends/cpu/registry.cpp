@@ -27,6 +27,7 @@ struct Registry {
     add_for_each_set<plan_linear>("linear", launch_linear);
     add_for_each_set<plan_moe>("moe", launch_moe);
     add_for_each_set<plan_attention>("attention", launch_attention);
+    add_for_each_set<plan_recurrent>("recurrent", launch_recurrent);
     add_for_each_set<plan_rms_norm>("rms_norm", launch_rms_norm);
     add_for_each_set<plan_activate>("activate", launch_activate);
     add_for_each_set<plan_sample>("sample", launch_sample);
@@ -37,6 +38,7 @@ struct Registry {
     add("feed_tokens", plan_feed_tokens, launch_feed_tokens);
     add("quantize", plan_quantize, launch_quantize);
     add("rope", plan_rope, launch_rope);
+    add("sigmoid_gate", plan_sigmoid_gate, launch_sigmoid_gate);
     add("take_rows", plan_take_rows, launch_take_rows);
   }
 

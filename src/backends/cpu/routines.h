@@ -9,6 +9,7 @@
 
 #include "backends/cpu/layout.h"
 #include "graph/ops/attention.h"
+#include "graph/ops/recurrent.h"
 #include "nybble/options.h"
 
 namespace nybble::cpu {
@@ -101,6 +102,33 @@ struct AttendTask {
   float* partials;
 };
 
+// One row of RecurrentOp's convolution and SiLU. A null row or bias stands for zeros.
+struct ConvolveTask {
+  std::array<const float*, kConvolutionTaps> rows;
+  const float* filters;
+  const float* bias;
+  int64_t channels;
+  float* y;
+};
+
+constexpr int64_t kStripValues = 32;
+
+// One token's update and reading of a strip [key_size][width] of a head's state.
+struct AdvanceTask {
+  bool delta;
+  int64_t key_size;
+  int64_t width;  // At most kStripValues.
+  float skip;
+  const float* from;
+  float* to;  // May be `from`.
+  float decay;
+  float strength;
+  const float* query;
+  const float* key;
+  const float* value;
+  float* y;
+};
+
 // What a threshold on logits keeps.
 struct Tally {
   int64_t count = 0;
@@ -113,6 +141,8 @@ struct Routines {
   void (*stage)(const Projection& projection, const StageTask& task);
   void (*multiply)(const Projection& projection, const PanelTask& task);
   void (*attend)(const HeadShape& head, const AttendTask& task);
+  void (*convolve)(const ConvolveTask& task);
+  void (*advance)(const AdvanceTask& task);
 
   // `gain` and `up` may be null, and `y` may be `x`.
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int64_t count, float* y);

@@ -22,6 +22,10 @@ std::vector<KernelEntry> attention_kernels();
 std::vector<NamedLaunch> decode_launches();
 std::vector<NamedLaunch> prefill_launches();
 
+std::vector<KernelEntry> recurrent_kernels();
+std::vector<NamedLaunch> recurrent_step_launches();
+std::vector<NamedLaunch> recurrent_chunked_launches();
+
 std::vector<KernelEntry> small_op_kernels();
 std::vector<NamedLaunch> elementwise_launches();
 std::vector<NamedLaunch> rowwise_launches();

@@ -104,6 +104,12 @@ NYBBLE_DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row_addr
                : "memory");
 }
 
+// An 8 x 8 matrix of 16-bit values, held as load_matrices leaves it.
+NYBBLE_DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Starts to copy 16 aligned bytes to shared memory. If not `valid`, reads nothing and writes zeros.
 NYBBLE_DEVICE void copy_async_16(uint32_t to, const void* from, bool valid = true) {
   asm volatile(

@@ -24,10 +24,12 @@ OpDefinition define_feed_tokens();
 OpDefinition define_linear();
 OpDefinition define_moe();
 OpDefinition define_quantize();
+OpDefinition define_recurrent();
 OpDefinition define_reshape();
 OpDefinition define_rms_norm();
 OpDefinition define_rope();
 OpDefinition define_sample();
+OpDefinition define_sigmoid_gate();
 OpDefinition define_take_rows();
 
 void check_activation(Activation activation, bool gated);

@@ -12,7 +12,7 @@ constexpr float kKeyLengthEpsilon = 1e-6F;
 // with a slot of f32 state for each sequence.
 //
 //   x              [T, ...]: the gate z [heads * value_size], the channels, then the rates
-//   rates          [T, ...], optional: the rates, which x then lacks
+//   rates          f32 [T, ...], optional: the rates, which x then lacks
 //   row_sequences  i32 [T] and spans i32 [S, 2], as for AttentionOp; padding gives zeros
 //   slots          i32 [S, 2]: the slot that each sequence reads (-1: zeros) and the one it writes
 //   output         [T, heads * value_size]

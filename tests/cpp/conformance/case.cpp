@@ -25,6 +25,7 @@ Cases all_cases(DType dtype) {
   add_attention_cases(cases, dtype);
   add_linear_cases(cases, dtype);
   add_moe_cases(cases, dtype);
+  add_recurrent_cases(cases, dtype);
   add_sample_cases(cases);
   add_small_op_cases(cases, dtype);
   return cases;

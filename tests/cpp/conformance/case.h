@@ -18,6 +18,7 @@ constexpr double kExact = 0;  // Once the reference is rounded to the output's t
 constexpr double kLinearTolerance = 5e-3;
 constexpr double kMoeTolerance = 8e-3;
 constexpr double kAttentionTolerance = 1e-2;  // Queries, keys and shares are each rounded to bf16.
+constexpr double kRecurrentTolerance = 1e-2;  // Each product's operands are rounded to bf16.
 // For ops that round once. bf16 is off by at most 2^-8; f32 leaves room for vectorised exp and sin.
 constexpr double rounding_tolerance(DType dtype) { return dtype == DType::f32 ? 1e-4 : 4e-3; }
 
@@ -76,6 +77,7 @@ std::vector<Encoding> all_encodings();
 void add_attention_cases(Cases& cases, DType dtype);
 void add_linear_cases(Cases& cases, DType dtype);
 void add_moe_cases(Cases& cases, DType dtype);
+void add_recurrent_cases(Cases& cases, DType dtype);
 void add_sample_cases(Cases& cases);
 void add_small_op_cases(Cases& cases, DType dtype);
 

@@ -176,6 +176,9 @@ class CaseRun {
                 const GuardedArray& state) {
     const std::vector<const void*> weights = weights_for(problem, choice.plan);
     Launcher launcher(backend_, stream_.get(), problem, choice.plan, inputs_[step]);
+    // A second run rewrites pages with what they hold, but would move a slot further on.
+    const bool has_slots = state_need(test_.node()).kind == StateKind::fixed;
+    const Tensor slots_before = has_slots ? state.read() : Tensor{};
     const std::vector<Tensor> outputs = launcher.launch(*choice.kernel, weights, state.data());
     launcher.check_memory(inputs_[step]);
     require(state.guards_intact(), "it wrote outside its state");
@@ -184,6 +187,7 @@ class CaseRun {
                                             : compare(test_, outputs[i], expected_[step][i]);
       require(fault.empty(), "output {}: {}", i, fault);
     }
+    if (has_slots) state.write(slots_before);
     require(std::ranges::equal(outputs, launcher.launch(*choice.kernel, weights, state.data()),
                                same_bits),
             "a second run gave other bits");

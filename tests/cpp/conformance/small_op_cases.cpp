@@ -47,6 +47,18 @@ void add_activate(Cases& cases, DType dtype) {
   }
 }
 
+void add_sigmoid_gate(Cases& cases, DType dtype) {
+  for (const DType gate_dtype : kFloatTypes) {
+    for (const auto& [width, gate_width] : {std::pair{37, 37}, {256, 256}, {37, 1}, {256, 1}}) {
+      GraphBuilder b;
+      const ValueId x = rows_input(b, dtype, width);
+      b.sigmoid_gate(x, rows_input(b, gate_dtype, gate_width));
+      const std::string name = text("{} by {} {}", width, gate_width, to_string(gate_dtype));
+      add_case(cases, rounded_case(name, dtype), b);
+    }
+  }
+}
+
 void add_binary(Cases& cases, DType dtype) {
   for (const BinaryOp::Kind kind : {BinaryOp::Kind::add, BinaryOp::Kind::multiply}) {
     for (const int64_t width : {37, 256}) {
@@ -209,6 +221,7 @@ void add_small_op_cases(Cases& cases, DType dtype) {
   add_quantize(cases);
   add_rms_norm(cases, dtype);
   add_rope(cases, dtype);
+  add_sigmoid_gate(cases, dtype);
 }
 
 }  // namespace nybble::test

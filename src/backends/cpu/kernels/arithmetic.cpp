@@ -4,11 +4,13 @@
 
 #include "backends/cpu/kernels/rotation.h"
 #include "backends/cpu/kernels/row_kernel.h"
+#include "core/activation.h"
 #include "formats/quantize.h"
 #include "graph/ops/activate.h"
 #include "graph/ops/binary.h"
 #include "graph/ops/quantize.h"
 #include "graph/ops/rms_norm.h"
+#include "graph/ops/sigmoid_gate.h"
 
 namespace nybble::cpu {
 namespace {
@@ -34,6 +36,12 @@ using Binary = RowKernel<BinaryOp, int64_t>;             // With the count of b.
 using Quantize = RowKernel<QuantizeOp, Scratch<float>>;  // With a row for each thread.
 using RmsNorm = RowKernel<RmsNormOp>;
 using Rope = RowKernel<RopeOp, RopeExtra>;
+
+struct Gate {
+  DType dtype;
+  bool whole_row;
+};
+using SigmoidGate = RowKernel<SigmoidGateOp, Gate>;
 
 }  // namespace
 
@@ -136,6 +144,25 @@ void launch_rope(const Plan& plan, const LaunchArgs& args) {
     float* y = output(args) + token * width;
     std::copy_n(input(args, RopeOp::kX) + token * width, width, y);
     for (int64_t i = 0; i < width; i += kernel.columns) rotation.rotate(turns, y + i);
+  });
+}
+
+PlanOrRejection plan_sigmoid_gate(const Problem& problem) {
+  const Operand& gate = problem.inputs[SigmoidGateOp::kGate];
+  return SigmoidGate::plan(problem, kBaseline, {gate.dtype, gate.columns() == 1});
+}
+
+void launch_sigmoid_gate(const Plan& plan, const LaunchArgs& args) {
+  const auto kernel = plan.parameters<SigmoidGate>();
+  const int64_t run = kernel.extra.whole_row ? kernel.columns : 1;
+  kernel.for_each_row([&](int64_t /*row*/, int64_t first) {
+    for (int64_t gate = first / run; gate * run < first + kernel.columns; ++gate) {
+      const float share =
+          times_sigmoid(1, load_float(args.inputs[SigmoidGateOp::kGate], kernel.extra.dtype, gate));
+      for (int64_t i = gate * run; i < (gate + 1) * run; ++i) {
+        output(args)[i] = input(args, SigmoidGateOp::kX)[i] * share;
+      }
+    }
   });
 }
 

@@ -17,6 +17,7 @@ Plan plan_activate(const Problem& problem, const InstructionSet& set);
 PlanOrRejection plan_attention(const Problem& problem, const InstructionSet& set);
 Plan plan_linear(const Problem& problem, const InstructionSet& set);
 Plan plan_moe(const Problem& problem, const InstructionSet& set);
+Plan plan_recurrent(const Problem& problem, const InstructionSet& set);
 Plan plan_rms_norm(const Problem& problem, const InstructionSet& set);
 Plan plan_sample(const Problem& problem, const InstructionSet& set);
 
@@ -27,6 +28,7 @@ PlanOrRejection plan_embedding(const Problem& problem);
 PlanOrRejection plan_feed_tokens(const Problem& problem);
 PlanOrRejection plan_quantize(const Problem& problem);
 PlanOrRejection plan_rope(const Problem& problem);
+PlanOrRejection plan_sigmoid_gate(const Problem& problem);
 PlanOrRejection plan_take_rows(const Problem& problem);
 
 void launch_activate(const Plan& plan, const LaunchArgs& args);
@@ -39,9 +41,11 @@ void launch_feed_tokens(const Plan& plan, const LaunchArgs& args);
 void launch_linear(const Plan& plan, const LaunchArgs& args);
 void launch_moe(const Plan& plan, const LaunchArgs& args);
 void launch_quantize(const Plan& plan, const LaunchArgs& args);
+void launch_recurrent(const Plan& plan, const LaunchArgs& args);
 void launch_rms_norm(const Plan& plan, const LaunchArgs& args);
 void launch_rope(const Plan& plan, const LaunchArgs& args);
 void launch_sample(const Plan& plan, const LaunchArgs& args);
+void launch_sigmoid_gate(const Plan& plan, const LaunchArgs& args);
 void launch_take_rows(const Plan& plan, const LaunchArgs& args);
 
 // What runs a kernel.

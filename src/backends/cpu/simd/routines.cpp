@@ -3,6 +3,7 @@
 #include "backends/cpu/instruction_sets.h"
 #include "backends/cpu/simd/attend.h"
 #include "backends/cpu/simd/multiply.h"
+#include "backends/cpu/simd/recur.h"
 #include "backends/cpu/simd/rows.h"
 #include "backends/cpu/simd/stage.h"
 
@@ -31,6 +32,8 @@ constinit const Routines kRoutines{
     .stage = stage,
     .multiply = multiply,
     .attend = attend,
+    .convolve = convolve,
+    .advance = advance,
     .rms_norm = rms_norm,
     .activate = activate_row,
     .largest = largest,

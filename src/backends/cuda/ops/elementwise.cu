@@ -7,6 +7,7 @@
 #include "core/activation.h"
 #include "graph/ops/activate.h"
 #include "graph/ops/feed_tokens.h"
+#include "graph/ops/sigmoid_gate.h"
 #include "graph/ops/take_rows.h"
 
 namespace nybble::cuda {
@@ -80,6 +81,33 @@ void launch_binary(const Plan& plan, const LaunchArgs& args) {
              .b = constant != nullptr ? constant : args.inputs[BinaryOp::kB],
              .b_dtype = constant != nullptr ? DType::f32 : DType::bf16,
              .output = args.outputs[0]},
+      args.stream);
+}
+
+struct SigmoidGate {
+  static constexpr int kWidth = kOctet;
+  SigmoidGateSizes sizes;
+  const void* x;
+  const void* gate;
+  void* output;
+
+  NYBBLE_DEVICE void operator()(Place at) const {
+    const RawOctet raw = load_octet(x, DType::bf16, at.index, at.left);
+    const Octet gates = load_octet(gate, sizes.gate_dtype, sizes.whole_row ? at.row : at.index,
+                                   sizes.whole_row ? 1 : at.left)
+                            .widen();
+    Octet y = raw.widen();
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      y.at[i] = times_sigmoid(y.at[i], sizes.whole_row ? gates.at[0] : gates.at[i]);
+    }
+    store_octet(output, DType::bf16, at.index, at.left, y);
+  }
+};
+
+void launch_sigmoid_gate(const Plan& plan, const LaunchArgs& args) {
+  map(SigmoidGate{plan.parameters<SigmoidGateSizes>(), args.inputs[SigmoidGateOp::kX],
+                  args.inputs[SigmoidGateOp::kGate], args.outputs[0]},
       args.stream);
 }
 
@@ -213,6 +241,7 @@ std::vector<NamedLaunch> elementwise_launches() {
           {"cuda.concat", launch_concat},
           {"cuda.feed_tokens", launch_feed_tokens},
           {"cuda.rope", launch_rope},
+          {"cuda.sigmoid_gate", launch_sigmoid_gate},
           {"cuda.take_rows", launch_take_rows}};
 }
 

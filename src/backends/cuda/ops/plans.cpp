@@ -15,6 +15,7 @@
 #include "graph/ops/feed_tokens.h"
 #include "graph/ops/rms_norm.h"
 #include "graph/ops/sample.h"
+#include "graph/ops/sigmoid_gate.h"
 #include "graph/ops/take_rows.h"
 
 namespace nybble::cuda {
@@ -77,6 +78,14 @@ PlanOrRejection plan_activate(const Problem& problem) {
   }
   return plan_map(problem, ActivateSizes{map_over(problem, 1, problem.outputs[0].count()),
                                          problem.node.as<ActivateOp>().activation});
+}
+
+PlanOrRejection plan_sigmoid_gate(const Problem& problem) {
+  if (auto rejection = reject_unless_bf16(problem)) return *rejection;
+  const Operand& x = problem.inputs[SigmoidGateOp::kX];
+  const Operand& gate = problem.inputs[SigmoidGateOp::kGate];
+  return plan_map(problem, SigmoidGateSizes{map_over(problem, x.rows(), x.columns()), gate.dtype,
+                                            gate.columns() == 1});
 }
 
 PlanOrRejection plan_rope(const Problem& problem) {
@@ -164,6 +173,7 @@ std::vector<KernelEntry> small_op_kernels() {
           {"cuda.rms_norm", RmsNormOp::kName, plan_rms_norm},
           {"cuda.rope", RopeOp::kName, plan_rope},
           {"cuda.sample", SampleOp::kName, plan_sample},
+          {"cuda.sigmoid_gate", SigmoidGateOp::kName, plan_sigmoid_gate},
           {"cuda.take_rows", TakeRowsOp::kName, plan_take_rows}};
 }
 

@@ -39,6 +39,12 @@ struct ActivateSizes {
   Activation activation;
 };
 
+struct SigmoidGateSizes {
+  MapSizes map;
+  DType gate_dtype;
+  bool whole_row;
+};
+
 struct RopeSizes {
   MapSizes map;  // A row is a head, and a column a pair.
   RopeOp rope;
