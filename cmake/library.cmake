@@ -8,6 +8,8 @@ add_library(nybble::nybble ALIAS nybble)
 target_link_libraries(nybble PRIVATE nybble_api nybble_self_contained)
 target_link_options(nybble PRIVATE LINKER:--no-undefined
                     LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
+# A linker with a sysroot of its own, such as conda-forge's, does not find the libgomp that we need.
+target_link_options(nybble INTERFACE LINKER:--allow-shlib-undefined)
 target_compile_features(nybble INTERFACE cxx_std_20)
 target_include_directories(nybble INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
