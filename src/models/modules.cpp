@@ -74,24 +74,32 @@ ValueId Modules::experts(const std::string& block, ValueId x, ValueId router_log
   const bool stacked = options.usually_stacked
                            ? !checkpoint_.has(block + ".experts.0.down_proj.weight")
                            : checkpoint_.has(text("{}.{}", block, options.gate_up_stack));
-  MoeWeights weights = stacked ? stacked_experts(block, count, columns(x), options)
-                               : separate_experts(block, count, columns(x), options);
+  ExpertRoundings roundings;
+  MoeWeights weights = stacked ? stacked_experts(block, count, columns(x), options, roundings)
+                               : separate_experts(block, count, columns(x), options, roundings);
   if (options.choice_bias) {
     weights.choice_bias =
         as_stored({.name = block + ".gate.e_score_correction_bias", .columns = count});
   }
-  return graph_.moe(x, router_logits, weights, op);
+  if (op.weigh_inputs) roundings.input.note_later_factor();
+  if (const auto input = roundings.input.settle()) x = graph_.quantize(x, *input);
+  MoeOp rounded = op;
+  if (const auto inner = roundings.inner.settle()) {
+    rounded.inner_format = inner->format;
+    rounded.inner_amax = inner->amax;
+  }
+  return graph_.moe(x, router_logits, weights, rounded);
 }
 
 MoeWeights Modules::separate_experts(const std::string& block, int64_t count, int64_t hidden,
-                                     const ExpertOptions& options) {
+                                     const ExpertOptions& options, ExpertRoundings& roundings) {
   const auto stack = [&](const char* projection, int64_t outputs, int64_t inputs,
-                         WeightId& matrices, WeightId& biases) {
+                         SharedRounding& rounding, WeightId& matrices, WeightId& biases) {
     std::vector<Weight> matrix_parts;
     std::vector<Weight> bias_parts;
     for (int64_t expert = 0; expert < count; ++expert) {
       const std::string module = text("{}.experts.{}.{}", block, expert, projection);
-      matrix_parts.push_back(expert_weight(matrix_of(module, outputs, inputs)));
+      matrix_parts.push_back(expert_weight(matrix_of(module, outputs, inputs), rounding));
       if (!options.bias) continue;
       bias_parts.push_back(stored_weight(*source_, {.name = module + ".bias", .columns = outputs}));
     }
@@ -100,14 +108,16 @@ MoeWeights Modules::separate_experts(const std::string& block, int64_t count, in
     if (options.bias) biases = graph_.weight(stack_weights(name + ".bias", bias_parts));
   };
   MoeWeights weights;
-  if (options.gated) stack("gate_proj", options.width, hidden, weights.gate, weights.gate_bias);
-  stack("up_proj", options.width, hidden, weights.up, weights.up_bias);
-  stack("down_proj", hidden, options.width, weights.down, weights.down_bias);
+  if (options.gated) {
+    stack("gate_proj", options.width, hidden, roundings.input, weights.gate, weights.gate_bias);
+  }
+  stack("up_proj", options.width, hidden, roundings.input, weights.up, weights.up_bias);
+  stack("down_proj", hidden, options.width, roundings.inner, weights.down, weights.down_bias);
   return weights;
 }
 
 MoeWeights Modules::stacked_experts(const std::string& block, int64_t count, int64_t hidden,
-                                    const ExpertOptions& options) {
+                                    const ExpertOptions& options, ExpertRoundings& roundings) {
   const int64_t width = options.width;
   const std::string gate_up = text("{}.{}", block, options.gate_up_stack);
   const std::string down = text("{}.{}", block, options.down_stack);
@@ -119,9 +129,10 @@ MoeWeights Modules::stacked_experts(const std::string& block, int64_t count, int
   };
   const int64_t rows = options.gated ? 2 * width : width;
   MoeWeights weights;
-  split(expert_weight({gate_up, count, rows, hidden, options.transposed}), weights.gate,
-        weights.up);
-  weights.down = graph_.weight(expert_weight({down, count, hidden, width, options.transposed}));
+  split(expert_weight({gate_up, count, rows, hidden, options.transposed}, roundings.input),
+        weights.gate, weights.up);
+  weights.down = graph_.weight(
+      expert_weight({down, count, hidden, width, options.transposed}, roundings.inner));
   if (options.bias) {
     // As one column, so that they split as the matrix does.
     split(stored_weight(*source_, {gate_up + "_bias", count, rows, 1}), weights.gate_bias,
@@ -173,13 +184,11 @@ Weight Modules::quantizable(const MatrixRef& matrix) {
 }
 
 // The experts of a layer share one input, so none can have it scaled or rounded in its own way.
-Weight Modules::expert_weight(const MatrixRef& matrix) {
+Weight Modules::expert_weight(const MatrixRef& matrix, SharedRounding& rounding) {
   Weight weight = quantizable(matrix);
   require(!checkpoint_.pre_quant_scale(matrix),
           "{}: a pre_quant_scale on an expert is not implemented", matrix.name);
-  require(!options_.quantize_inputs || !checkpoint_.input_quantization(matrix),
-          "activations: 'checkpoint' is not implemented for experts such as {}; use auto or full",
-          matrix.name);
+  if (options_.quantize_inputs) rounding.add(matrix.name, checkpoint_.input_quantization(matrix));
   return weight;
 }
 
@@ -188,10 +197,10 @@ ValueId Modules::input_for(const MatrixRef& matrix, ValueId x) {
     x = graph_.binary_constant(BinaryOp::Kind::multiply, x, as_stored(*scale));
   }
   if (!options_.quantize_inputs) return x;
-  const auto declared = checkpoint_.input_quantization(matrix);
-  if (!declared) return x;
-  if (!declared->substitution.empty()) warn(declared->substitution);
-  return graph_.quantize(x, {.format = declared->format, .amax = declared->amax});
+  SharedRounding rounding;
+  rounding.add(matrix.name, checkpoint_.input_quantization(matrix));
+  const auto op = rounding.settle();
+  return op ? graph_.quantize(x, *op) : x;
 }
 
 }  // namespace nybble::models

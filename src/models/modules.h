@@ -7,6 +7,7 @@
 
 #include "formats/memory_source.h"
 #include "models/model.h"
+#include "models/shared_rounding.h"
 
 namespace nybble::models {
 
@@ -64,14 +65,19 @@ class Modules {
   std::shared_ptr<const WeightSource> source() const { return source_; }
 
  private:
+  struct ExpertRoundings {
+    SharedRounding input;
+    SharedRounding inner;
+  };
+
   int64_t columns(ValueId x) const;
   Weight quantizable(const MatrixRef& matrix);
   WeightId bias_of(const std::string& module, int64_t outputs, bool present);
   MoeWeights separate_experts(const std::string& block, int64_t count, int64_t hidden,
-                              const ExpertOptions& options);
+                              const ExpertOptions& options, ExpertRoundings& roundings);
   MoeWeights stacked_experts(const std::string& block, int64_t count, int64_t hidden,
-                             const ExpertOptions& options);
-  Weight expert_weight(const MatrixRef& matrix);
+                             const ExpertOptions& options, ExpertRoundings& roundings);
+  Weight expert_weight(const MatrixRef& matrix, SharedRounding& rounding);
   ValueId input_for(const MatrixRef& matrix, ValueId x);
 
   Checkpoint checkpoint_;

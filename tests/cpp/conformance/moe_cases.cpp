@@ -188,6 +188,36 @@ void add_routers(Cases& cases, DType dtype) {
   }
 }
 
+// Each token picks one column of a bf16 matrix, so that every device has the same values to round.
+void add_inner_rounding(Cases& cases, DType dtype) {
+  const auto one_hot = [](std::span<const Tensor> inputs) {
+    const Tensor& x = inputs[MoeOp::kX];
+    for (int64_t i = 0; i < x.count(); ++i) {
+      floats(x)[i] = i % x.shape[1] == i / x.shape[1] ? 1 : 0;
+    }
+  };
+  for (const QuantizeOp inner : {QuantizeOp{Format::nvfp4},
+                                 {Format::nvfp4, 0.1F},
+                                 {Format::mxfp4},
+                                 {Format::mxfp8},
+                                 {Format::fp8, 0.1F},
+                                 {Format::fp8_channel},
+                                 {Format::fp8_block},
+                                 {Format::int8, 0.1F}}) {
+    add(cases, dtype,
+        {.name = text("rounded to {} with amax {}", to_string(inner.format), inner.amax),
+         .encoding = encoding_of(Format::bf16),
+         .down_encoding = encoding_of(Format::fp8),
+         .width = 150,
+         .op = {.activation = Activation::none,
+                .top_k = 2,
+                .inner_format = inner.format,
+                .inner_amax = inner.amax},
+         .gate = false,
+         .steps = steps_at({1, 4, 70}, one_hot)});
+  }
+}
+
 void add_sizes(Cases& cases, DType dtype) {
   add(cases, dtype,
       {.name = "ungated squared ReLU at full width",
@@ -221,6 +251,7 @@ void add_moe_cases(Cases& cases, DType dtype) {
   add_activations(cases, dtype);
   add_routing(cases, dtype);
   add_routers(cases, dtype);
+  add_inner_rounding(cases, dtype);
   add_sizes(cases, dtype);
 }
 
