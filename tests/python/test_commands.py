@@ -125,7 +125,7 @@ def test_explain_plans_for_a_card_that_is_absent(moe_config):
 
 def test_bench_moe_checks_every_cell_and_counts_its_bytes(device):
     shapes = ["128x64x8x2", "128x64x8x2:relu2", "128x64x8x2:clamped_swiglu+bias"]
-    options = ["--format", "nvfp4,int8", "--tokens", "1,200", "--device", device]
+    options = ["--format", "nvfp4,int8", "--tokens", "1,200", "--device", device, "--no-peers"]
     report = report_of("bench", "moe", *shapes, *options)
     cells = {(cell["shape"], cell["format"], cell["tokens"]): cell for cell in report["results"]}
     assert len(cells) == 12
@@ -142,7 +142,7 @@ def test_bench_moe_checks_every_cell_and_counts_its_bytes(device):
 
 
 def test_bench_moe_takes_its_shape_from_a_model(moe_config):
-    text = output_of("bench", "moe", moe_config, "--tokens", 1)
+    text = output_of("bench", "moe", moe_config, "--tokens", 1, "--no-peers")
     assert "hidden 288, intermediate 32, top-2 of 8, swiglu" in text
 
 

@@ -1,24 +1,33 @@
 """`nybble bench moe` and `bench linear`: one layer, against its floor."""
 
 import dataclasses
+import importlib.util
 import itertools
 import signal
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from nybble import _native, checks
 from nybble._native import Error
-from nybble.bench import shapes
+from nybble.bench import plots, shapes
 from nybble.bench.shapes import LayerShape
 from nybble.cli import arguments
-from nybble.cli.output import device_name, print_json, print_table, size
+from nybble.cli.output import device_name, note, print_json, print_table, size
 from nybble.options import kernel_options, program_options
 
 _Formats = Annotated[
     str, typer.Option("--format", help=f"Weight formats, with commas: bf16, {arguments.FORMATS}.")
 ]
 _Tokens = Annotated[str, typer.Option(help="Token counts, with commas.")]
+_Peers = Annotated[
+    bool, typer.Option(help="Also time PyTorch and humming-kernels, if they are installed.")
+]
+_Plot = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Draw time against tokens: .png, .svg or .pdf.")
+]
 _Cell = dict[str, Any]
 
 
@@ -39,6 +48,8 @@ def bench_moe(
             help="With commas: uniform, skewed (one expert in eight gets half of the tokens)."
         ),
     ] = "uniform",
+    peers: _Peers = True,
+    plot: _Plot = None,
     as_json: arguments.Json = False,
     device: arguments.Device = "auto",
     activations: arguments.Activations = "auto",
@@ -52,9 +63,9 @@ def bench_moe(
     if not set(routings) <= {"uniform", "skewed"}:
         raise Error(f"--routing: expected uniform or skewed, found '{routing}'")
     kernels = kernel_options(kernel, exclude_kernel, log_kernels)
-    _Run(device, threads or 0, activations, kernels, _counts(tokens), routings, as_json).measure(
-        {name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]}, formats
-    )
+    _Run(
+        device, threads or 0, activations, kernels, _counts(tokens), routings, peers, plot, as_json
+    ).measure({name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]}, formats)
 
 
 def bench_linear(
@@ -68,6 +79,8 @@ def bench_linear(
     ] = None,
     formats: _Formats = "nvfp4",
     tokens: _Tokens = "1,16,128",
+    peers: _Peers = True,
+    plot: _Plot = None,
     as_json: arguments.Json = False,
     device: arguments.Device = "auto",
     activations: arguments.Activations = "auto",
@@ -81,9 +94,9 @@ def bench_linear(
     for name in names or ["4096x4096"]:
         found |= shapes.find_linear_shapes(name)
     kernels = kernel_options(kernel, exclude_kernel, log_kernels)
-    _Run(device, threads or 0, activations, kernels, _counts(tokens), [None], as_json).measure(
-        found, formats
-    )
+    _Run(
+        device, threads or 0, activations, kernels, _counts(tokens), [None], peers, plot, as_json
+    ).measure(found, formats)
 
 
 @dataclasses.dataclass
@@ -93,12 +106,16 @@ class _Run:
     activations: str
     kernels: _native.KernelOptions
     counts: list[int]
-    routings: list[Any]
+    routings: Sequence[str | None]
+    peers: bool
+    plot: Path | None
     as_json: bool
 
     def measure(self, found: dict[str, LayerShape], formats: str) -> None:
         # A timing cannot be interrupted from Python, and there is nothing to clean up.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if self.plot is not None:
+            plots.check(self.plot)
         options = program_options(self.activations, self.threads, self.kernels)
         info, bandwidth = _native.measure_device(checks.text("device", self.device), self.threads)
         if not self.as_json:
@@ -110,6 +127,10 @@ class _Run:
             ):
                 case = {"shape": name, **dataclasses.asdict(shape), "format": format}
                 cells = self._own_cells(shape, format, options, bandwidth)
+                if self.peers and importlib.util.find_spec("torch"):
+                    from nybble.bench.peers import time_peers
+
+                    time_peers(shape, format, cells, self._torch_device(info), info, note)
                 results += [case | cell for cell in cells]
                 if not self.as_json:
                     print(f"\n{name} ({shape}): {format}, {cells[0]['activations']} activations")
@@ -117,6 +138,11 @@ class _Run:
         finally:  # A case that is refused must not cost the measurements before it.
             if self.as_json and results:
                 print_json({"device": info, "read_bytes_per_second": bandwidth, "results": results})
+        if self.plot is not None:
+            plots.draw(self.plot, device_name(info), results)
+
+    def _torch_device(self, info: dict[str, Any]) -> str:
+        return str(info["kind"]) if self.device == "auto" else self.device
 
     def _own_cells(
         self, shape: LayerShape, format: str, options: _native.ProgramOptions, bandwidth: float
@@ -129,7 +155,7 @@ class _Run:
             options=options,
         )
         return [
-            {"routing": routing} | bench.run(count, routing == "skewed", bandwidth)
+            {"routing": routing, "peers": []} | bench.run(count, routing == "skewed", bandwidth)
             for routing, count in itertools.product(self.routings, self.counts)
         ]
 
@@ -156,12 +182,32 @@ def _print_cells(cells: list[_Cell]) -> None:
         ">error": "{relative_error:.1e}",
         "kernel": "{kernel}",
     }
-    print_table(
-        list(columns), ([form.format(**cell) for form in columns.values()] for cell in cells)
-    )
+    _print_rows(columns, cells)
+    if any(cell["peers"] for cell in cells):
+        _print_peers(cells)
     if cells[0]["may_fit_cache"]:
         total = size(cells[0]["weight_bytes"])
         print(f"All copies of these weights take only {total}, so caches may beat the floor.")
+
+
+def _print_peers(cells: list[_Cell]) -> None:
+    routed = {"routing": "{routing}"} if cells[0]["routing"] else {}
+    columns = {
+        ">tokens": "{tokens}",
+        **routed,
+        "peer": "{name}",
+        ">us": "{microseconds:,.1f}",
+        ">our speed-up": "{speed_up:.2f}x",
+        ">error": "{relative_error:.1e}",
+    }
+    print()
+    _print_rows(columns, [cell | peer for cell in cells for peer in cell["peers"]])
+    if routed:
+        print("The peers are given their tokens already routed; our times include the routing.")
+
+
+def _print_rows(columns: dict[str, str], rows: list[_Cell]) -> None:
+    print_table(list(columns), ([form.format(**row) for form in columns.values()] for row in rows))
 
 
 def _names(option: str, names: str) -> list[str]:
