@@ -4,7 +4,7 @@
 // that one still runs. In return each kernel
 //
 //   - calls let_next_kernel_start() at once,
-//   - relies on nothing but weights before wait_for_previous_kernel(), and
+//   - touches nothing but weights before wait_for_previous_kernel(), and
 //   - makes that call in every thread block, so that finishing implies that all earlier work has.
 
 #include <cuda_runtime.h>

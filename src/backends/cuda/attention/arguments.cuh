@@ -40,7 +40,7 @@ struct Arguments : Sizes {
         output(static_cast<Bf16*>(args.outputs[0])),
         partials(static_cast<float*>(args.workspace)) {}
 
-  NYBBLE_DEVICE const int32_t& page_id(int sequence, int page) const {
+  NYBBLE_DEVICE int page_id(int sequence, int page) const {
     return page_table[int64_t{sequence} * table_pages + page];
   }
   NYBBLE_DEVICE Bf16* cached(int page_id, int kv_head, bool values) const {

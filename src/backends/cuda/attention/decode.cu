@@ -127,28 +127,6 @@ struct RowSource {
   }
 };
 
-// Brings the block's first page to L2 while the previous kernel still runs. What is read here may
-// be out of date, so it bypasses L1, is checked against the table's size, and serves only as a
-// hint.
-NYBBLE_DEVICE void prefetch_first_page(const Arguments& args, const Task& task) {
-  constexpr int kLineElements = 32;
-  const int sequence = __ldcg(args.row_sequences + task.row);
-  const int position = __ldcg(args.positions + task.row);
-  if (!Range{0, args.sequences}.contains(sequence) ||
-      !Range{0, args.table_pages * kPage}.contains(position)) {
-    return;
-  }
-  const RowKeys keys(args, position, 0);
-  const int page = keys.dealt_to(task.split, args.splits).begin;
-  if (page > keys.last_page()) return;
-  const Bf16* first = args.cached(__ldcg(&args.page_id(sequence, page)), task.kv_head, false);
-#pragma unroll 1
-  for (int i = threadIdx.x * kLineElements; i < 2 * kPage * args.op.head_size;
-       i += kThreads * kLineElements) {
-    prefetch_to_l2(first + i);
-  }
-}
-
 // Merges the warps' results through `scratch`, and writes the output or this split's part of it.
 template <int kColumns>
 NYBBLE_DEVICE void write_result(const Arguments& args, const Task& task,
@@ -205,7 +183,6 @@ __global__ __launch_bounds__(kThreads) void decode_kernel(const __grid_constant_
   let_next_kernel_start();
   const Task task(args);
   HeadTransform<kColumns> transform(args);
-  prefetch_first_page(args, task);
   wait_for_previous_kernel();
 
   const int sequence = args.row_sequences[task.row];
@@ -260,7 +237,7 @@ __global__ __launch_bounds__(kThreads) void decode_kernel(const __grid_constant_
 __global__ void merge_kernel(const __grid_constant__ Arguments args, int log2_lanes) {
   let_next_kernel_start();
   const int lanes = min(1 << log2_lanes, kMostMergeLanes);  // The bound drops dead shuffles.
-  const int head = blockIdx.x;  // Counted through all rows.
+  const int head = blockIdx.x;                              // Counted through all rows.
   const int column = (threadIdx.x >> log2_lanes) * kPartialColumns;
   const int splits = column < args.op.head_size ? args.splits : 0;
   const int first_split = threadIdx.x & (lanes - 1);
