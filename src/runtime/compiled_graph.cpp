@@ -22,10 +22,8 @@ ActivationMode resolve_activations(const CompileOptions& options, DeviceKind dev
     case ActivationMode::checkpoint:  // What it declares is in the graph, as quantize ops.
       return ActivationMode::full;
     default:
-      require(options.activations == ActivationMode::full ||
-                  (on_cpu && options.activations == ActivationMode::int8),
-              "activations: '{}' is not implemented on {}; use 'auto' or 'full'",
-              to_string(options.activations), to_string(device));
+      require(!on_cpu || options.activations != ActivationMode::fp8,
+              "activations: 'fp8' needs a GPU; on the CPU use 'int8', 'auto' or 'full'");
       return options.activations;
   }
 }

@@ -8,6 +8,8 @@
 #include "conformance/compare.h"
 #include "conformance/guarded_array.h"
 #include "core/error.h"
+#include "core/numeric.h"
+#include "formats/scalars.h"
 #include "runtime/weight_loader.h"
 #include "support/interpreter.h"
 
@@ -29,6 +31,30 @@ void round_to_int8(std::span<float> row) {
     for (const float x : block) amax = std::max(amax, std::abs(x));
     if (amax == 0) continue;
     for (float& x : block) x = std::rint(x * (127 / amax)) * (amax / 127);
+  }
+}
+
+// What a GPU rounds a weight's input to in the `fp8` mode, if anything.
+std::optional<Format> narrow_format(const Weight& weight) {
+  const Encoding& encoding = weight.encoding;
+  if (encoding == encoding_of(Format::int8)) return Format::int8;
+  if (encoding == encoding_of(Format::fp8) || encoding == encoding_of(Format::mxfp4)) {
+    return Format::fp8;
+  }
+  return std::nullopt;
+}
+
+// The GPU holds activations in bf16 until it quantizes them, for FP8 with a power of two.
+void round_to_narrow(Format format, std::span<float> row) {
+  for (float& x : row) x = decode_bf16(encode_bf16(x));
+  float amax = 0;
+  for (const float x : row) amax = std::max(amax, std::abs(x));
+  if (amax == 0) return;
+  const float step =
+      format == Format::int8 ? amax / 127 : std::exp2(std::ceil(std::log2(amax / 448)));
+  for (float& x : row) {
+    const float scaled = x * (1 / step);
+    x = step * (format == Format::int8 ? std::rint(scaled) : decode_e4m3(encode_e4m3(scaled)));
   }
 }
 
@@ -133,6 +159,8 @@ class CaseRun {
     interpreter_.round_activations = [this](size_t slot, std::span<float> row) {
       const Weight& weight = test_.graph.weights[test_.node().weights[slot]];
       if (mode_ == ActivationMode::int8 && takes_int8(weight)) round_to_int8(row);
+      const std::optional<Format> narrow = narrow_format(weight);
+      if (mode_ == ActivationMode::fp8 && narrow) round_to_narrow(*narrow, row);
     };
     expected_.clear();
     for (size_t i = 0; i < inputs_.size(); ++i) {
@@ -230,6 +258,11 @@ std::vector<ActivationMode> modes_for(const Case& test, const Device& device) {
   if (device.kind == DeviceKind::cpu && multiplies &&
       std::ranges::any_of(test.graph.weights, takes_int8)) {
     return {ActivationMode::full, ActivationMode::int8};
+  }
+  const auto has_narrow = [](const Weight& weight) { return narrow_format(weight).has_value(); };
+  if (device.kind == DeviceKind::cuda && multiplies &&
+      std::ranges::any_of(test.graph.weights, has_narrow)) {
+    return {ActivationMode::full, ActivationMode::fp8};
   }
   return {ActivationMode::full};
 }

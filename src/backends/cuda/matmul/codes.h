@@ -1,9 +1,9 @@
 #pragma once
 
-// How each element type sits in a lane's registers. A fragment is the four pairs that a lane gives
-// to one 16 x 16 tensor-core step. For each type:
+// How each element type sits in a lane's registers. A fragment is the four pairs of slots that a
+// lane gives to one 16 x 16 tensor-core step. For each type:
 //
-//   merge   packs four pairs of stored codes into kBits / 4 words
+//   merge   packs four pairs of stored codes into kBits / 4 words, kBits being a slot's share
 //   expand  turns those into bf16 pairs worth (value + kOffset) * 2^-kShortfall
 //
 // Float codes are not converted: their bits are moved to where bf16 has its sign and its lowest
@@ -13,6 +13,7 @@
 #include <array>
 #include <cstdint>
 
+#include "backends/cuda/matmul/mma.h"
 #include "backends/cuda/matmul/pairs.h"
 
 namespace nybble::cuda {
@@ -20,6 +21,7 @@ namespace nybble::cuda {
 using Fragment = uint32_t[4];
 
 struct E2M1Codes {
+  static constexpr Mma kMma = Mma::bf16;
   static constexpr int kBits = 4;
   static constexpr int kShortfall = 126;
   static constexpr int kOffset = 0;
@@ -61,6 +63,7 @@ struct E2M1Codes {
 constexpr uint32_t spread_bytes(uint32_t pair) { return (pair & 0xFF) | (pair & 0xFF00) << 8; }
 
 struct E4M3Codes {
+  static constexpr Mma kMma = Mma::bf16;
   static constexpr int kBits = 8;
   static constexpr int kShortfall = 120;
   static constexpr int kOffset = 0;
@@ -89,6 +92,7 @@ struct E4M3Codes {
 constexpr uint32_t kIntegerBase = both_halves(0x4300);
 
 struct Int4Codes {
+  static constexpr Mma kMma = Mma::bf16;
   static constexpr int kBits = 4;
   static constexpr int kShortfall = 0;
   static constexpr int kOffset = 128 + 8;
@@ -105,6 +109,7 @@ struct Int4Codes {
 };
 
 struct Int8Codes {
+  static constexpr Mma kMma = Mma::bf16;
   static constexpr int kBits = 8;
   static constexpr int kShortfall = 0;
   static constexpr int kOffset = 0;
@@ -126,7 +131,10 @@ struct Int8Codes {
   }
 };
 
-struct Bf16Codes {
+// Codes that the tensor cores take as they are.
+template <Mma kType>
+struct NativeCodes {
+  static constexpr Mma kMma = kType;
   static constexpr int kBits = 16;
   static constexpr int kShortfall = 0;
   static constexpr int kOffset = 0;
@@ -138,6 +146,29 @@ struct Bf16Codes {
 
   static void merge(const Fragment& pairs, uint32_t* words) {
     for (int i = 0; i < 4; ++i) words[i] = pairs[i];
+  }
+};
+
+// E2M1 for the FP8 tensor cores. A word has one row's eight codes of a step: their magnitudes as
+// nibbles, which select from a table of bytes, and their signs where those bytes need them. The
+// table depends on the scale, so E8M0Tables finishes the job.
+struct E2M1Selectors {
+  static constexpr Mma kMma = Mma::e4m3;
+  static constexpr int kBits = 8;
+
+  NYBBLE_HOST_DEVICE static void expand(const uint32_t* words, Fragment& a) {
+    for (int i = 0; i < 4; ++i) a[i] = words[i % 2];
+  }
+
+  static void merge(const Fragment& pairs, uint32_t* words) {
+    const auto signs = [](uint32_t four) {  // Each at bit 3 of a byte.
+      const uint32_t two = spread_bytes(four);
+      return (two & both_halves(0x08)) | (two & both_halves(0x80)) << 4;
+    };
+    for (int row = 0; row < 2; ++row) {
+      words[row] = ((pairs[row] | pairs[row + 2] << 16) & 0x77777777) | signs(pairs[row]) << 4 |
+                   signs(pairs[row + 2]);
+    }
   }
 };
 

@@ -12,8 +12,8 @@ constexpr int kRouteWarps = 4;
 constexpr int kSortThreads = 256;
 constexpr int kCombineThreads = 128;
 
-__global__ __launch_bounds__(kRouteWarps* kWarpThreads) void route_kernel(Router router, int tokens,
-                                                                          SortedPairs sorted) {
+__global__ __launch_bounds__(kRouteWarps* kWarpThreads) void route_kernel(
+    const __grid_constant__ Router router, int tokens, SortedPairs sorted) {
   __shared__ int chosen[kRouteWarps][kMaxTopK];
   const int warp = threadIdx.x / kWarpThreads;
   const int lane = threadIdx.x % kWarpThreads;
@@ -22,13 +22,16 @@ __global__ __launch_bounds__(kRouteWarps* kWarpThreads) void route_kernel(Router
   wait_for_previous_kernel();
   if (token >= tokens) return;
 
-  choose_experts<kMaxExperts>(router, token, lane, chosen[warp]);
-  const bool used = lane < router.top_k;
+  const TokenRouter route(router, token);
+  route.choose<kMaxExperts>(chosen[warp]);
+  const bool used = lane < router.op.top_k;
   const int place = used ? atomicAdd(sorted.counters + chosen[warp][lane] * kCounterStride, 1) : 0;
-  weigh_experts(router, token, lane, chosen[warp]);
+  const float share = route.share(chosen[warp]);
   if (used) {
-    sorted.pair_experts[token * router.top_k + lane] = chosen[warp][lane];
-    sorted.pair_rows[token * router.top_k + lane] = place;
+    const int pair = token * router.op.top_k + lane;
+    router.pair_shares[pair] = share;
+    sorted.pair_experts[pair] = chosen[warp][lane];
+    sorted.pair_rows[pair] = place;
   }
 }
 
@@ -52,8 +55,11 @@ NYBBLE_DEVICE int2 sum_before(int2 own) {
 
 // Every block finds where each expert's rows start. The last lists the tiles; the others turn their
 // pairs' places within an expert into rows.
-__global__ __launch_bounds__(kSortThreads) void sort_kernel(int experts, int top_k, int pairs,
-                                                            int tile_tokens, SortedPairs sorted) {
+__global__ __launch_bounds__(kSortThreads) void sort_kernel(Router router, int pairs,
+                                                            int tile_tokens,
+                                                            const float* token_scales,
+                                                            SortedPairs sorted) {
+  const int experts = router.experts;
   __shared__ int first_rows[kMaxExperts];
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -82,10 +88,14 @@ __global__ __launch_bounds__(kSortThreads) void sort_kernel(int experts, int top
   if (lists_tiles && threadIdx.x == kSortThreads - 1) sorted.tiles[0] = {.count = next.y};
   __syncthreads();
 
-  if (pair < pairs) {
-    sorted.pair_rows[pair] = first_rows[expert] + place;
-    sorted.row_tokens[first_rows[expert] + place] = pair / top_k;
-  }
+  if (pair >= pairs) return;
+  const int row = first_rows[expert] + place;
+  const int token = pair / router.op.top_k;
+  sorted.pair_rows[pair] = row;
+  sorted.row_tokens[row] = token;
+  if (sorted.row_gains == nullptr) return;
+  sorted.row_gains[row] = (router.op.weigh_inputs ? router.pair_shares[pair] : 1) *
+                          (token_scales != nullptr ? token_scales[token] : 1);
 }
 
 // A thread sums eight columns of one token.
@@ -106,21 +116,21 @@ __global__ __launch_bounds__(kCombineThreads) void combine_kernel(Router router,
 
   float sums[8] = {};
 #pragma unroll 1
-  for (int first = 0; first < router.top_k; first += kInFlight) {
+  for (int first = 0; first < router.op.top_k; first += kInFlight) {
     int rows[kInFlight];
     float weights[kInFlight];
     uint4 runs[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int pair = token * router.top_k + min(first + i, router.top_k - 1);
-      weights[i] = router.pair_weights[pair];
+      const int pair = token * router.op.top_k + min(first + i, router.op.top_k - 1);
+      weights[i] = router.op.weigh_inputs ? 1 : router.pair_shares[pair];
       rows[i] = sorted.pair_rows != nullptr ? sorted.pair_rows[pair] : pair;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const uint16_t* row = expert_outputs + int64_t{rows[i]} * round_up(columns, kRowAlignment);
+      const uint16_t* row = expert_outputs + int64_t{rows[i]} * aligned_bf16_columns(columns);
       runs[i] = {};
-      if (first + i < router.top_k) runs[i] = *reinterpret_cast<const uint4*>(row + column);
+      if (first + i < router.op.top_k) runs[i] = *reinterpret_cast<const uint4*>(row + column);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -144,13 +154,13 @@ __global__ __launch_bounds__(kCombineThreads) void combine_kernel(Router router,
 
 }  // namespace
 
-void route_and_sort(const Router& router, int tokens, int tile_tokens, const SortedPairs& sorted,
-                    Stream stream) {
-  const int pairs = tokens * router.top_k;
+void route_and_sort(const Router& router, int tokens, int tile_tokens, const float* token_scales,
+                    const SortedPairs& sorted, Stream stream) {
+  const int pairs = tokens * router.op.top_k;
   launch(route_kernel, {ceil_div(tokens, kRouteWarps), kRouteWarps * kWarpThreads}, stream, router,
          tokens, sorted);
-  launch(sort_kernel, {ceil_div(pairs, kSortThreads) + 1, kSortThreads}, stream, router.experts,
-         router.top_k, pairs, tile_tokens, sorted);
+  launch(sort_kernel, {ceil_div(pairs, kSortThreads) + 1, kSortThreads}, stream, router, pairs,
+         tile_tokens, token_scales, sorted);
 }
 
 void combine_experts(const Router& router, const SortedPairs& sorted,

@@ -31,7 +31,7 @@ __global__ __launch_bounds__(kThreads) void embedding_kernel(EmbeddingPlan plan,
       decoder.decode(loaded, step, a);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int column = chunk * kChunkColumns + fragment_column(lane, step, i / 2) + i % 2;
+        const int column = chunk * kChunkSlots + fragment_slot(lane, step, i / 2) + i % 2;
         if (fragment_row(lane, i / 2) != row || column >= plan.columns) continue;
         out[column] = encode_bf16(known ? pair_half(a[i / 2], i % 2) * factor : 0);
       }
@@ -43,11 +43,13 @@ __global__ __launch_bounds__(kThreads) void embedding_kernel(EmbeddingPlan plan,
 
 void look_up_rows(const Plan& plan, const LaunchArgs& args) {
   const auto lookup = plan.parameters<EmbeddingPlan>();
-  with_decoder(lookup.table.encoding, [&]<class Decoder>(Decoder decoder) {
-    launch(embedding_kernel<Decoder>, {dim3(lookup.ids), kThreads}, args.stream, lookup, decoder,
-           static_cast<const std::byte*>(args.weights[EmbeddingOp::kTable]),
-           static_cast<const int*>(args.inputs[EmbeddingOp::kIds]),
-           static_cast<uint16_t*>(args.outputs[0]));
+  with_decoder(lookup.table.encoding, Mma::bf16, [&]<class Decoder>(Decoder decoder) {
+    if constexpr (Decoder::kMma == Mma::bf16) {
+      launch(embedding_kernel<Decoder>, {dim3(lookup.ids), kThreads}, args.stream, lookup, decoder,
+             static_cast<const std::byte*>(args.weights[EmbeddingOp::kTable]),
+             static_cast<const int*>(args.inputs[EmbeddingOp::kIds]),
+             static_cast<uint16_t*>(args.outputs[0]));
+    }
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Thin wrappers of sm_90's barriers, bulk copies and warpgroup products. Addresses in shared memory
+// Thin wrappers of sm_90's barriers and bulk copies. Addresses in shared memory
 // are 32-bit.
 
 #include <cstddef>
@@ -12,7 +12,10 @@ namespace nybble::cuda {
 
 // Tells the compiler that all lanes agree on a value, and keeps it from working it out afresh at
 // each use.
-NYBBLE_DEVICE uint32_t held(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+template <class T>
+NYBBLE_DEVICE T held(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
 
 NYBBLE_DEVICE const std::byte* shared_pointer(uint32_t address) {
   return static_cast<const std::byte*>(__cvta_shared_to_generic(address));
@@ -123,54 +126,24 @@ NYBBLE_DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-NYBBLE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-NYBBLE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int kPending>
-NYBBLE_DEVICE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+// Adds one to a counter, after all that this thread has written or seen written.
+NYBBLE_DEVICE void count_released(int* counter) {
+  asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-// Describes rows of 128 bytes whose 16-byte pieces are swizzled by row % 8, from an address that is
-// a multiple of 1024 plus the offset along the row.
-NYBBLE_DEVICE uint64_t swizzled_tile(uint32_t address) {
-  return address >> 4 | uint64_t{64} << 32 | uint64_t{1} << 62;
-}
-
-NYBBLE_DEVICE uint64_t advance_tile(uint64_t tile, uint32_t bytes) {
-  return tile >> 32 << 32 | (static_cast<uint32_t>(tile) + bytes / 16);
-}
-
-#define NYBBLE_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define NYBBLE_SUMS_32 NYBBLE_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define NYBBLE_SUMS_48 NYBBLE_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define NYBBLE_SUMS_64 NYBBLE_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NYBBLE_SUMS_80 NYBBLE_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define NYBBLE_SUMS_96 NYBBLE_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define NYBBLE_SUMS_112 NYBBLE_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define NYBBLE_SUMS_128 NYBBLE_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define NYBBLE_EIGHT(i)                                                                       \
-  "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]), \
-      "+f"(c[i + 6]), "+f"(c[i + 7])
-#define NYBBLE_WGMMA(n)                                                                     \
-  if constexpr (kColumns == n)                                                              \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" NYBBLE_SUMS_##n \
-               "}, {%64, %65, %66, %67}, %68, 1, 1, 1, 0;"                                  \
-               : NYBBLE_EIGHT(0), NYBBLE_EIGHT(8), NYBBLE_EIGHT(16), NYBBLE_EIGHT(24),      \
-                 NYBBLE_EIGHT(32), NYBBLE_EIGHT(40), NYBBLE_EIGHT(48), NYBBLE_EIGHT(56)     \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-
-// Starts c [64, kColumns] += a [64, 16] b [kColumns, 16]^T. Each warp holds
-// 16 rows as for mma_bf16, with four sums per 8 columns.
-template <int kColumns>
-NYBBLE_DEVICE void wgmma_bf16(float (&c)[64], const uint32_t (&a)[4], uint64_t b) {
-  NYBBLE_WGMMA(16);
-  NYBBLE_WGMMA(32);
-  NYBBLE_WGMMA(48);
-  NYBBLE_WGMMA(64);
-  NYBBLE_WGMMA(80);
-  NYBBLE_WGMMA(96);
-  NYBBLE_WGMMA(112);
-  NYBBLE_WGMMA(128);
+// Waits for `count` calls of count_released, for as long as wait_for_phase would.
+NYBBLE_DEVICE void wait_for_count(const int* counter, int count) {
+  const auto clock = [] {
+    uint32_t high_word = 0;
+    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(high_word));
+    return high_word;
+  };
+  for (const uint32_t start = clock();;) {
+    int seen = 0;
+    asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+    if (seen >= count) return;
+    if (clock() - start >= 3) __trap();
+  }
 }
 
 }  // namespace nybble::cuda

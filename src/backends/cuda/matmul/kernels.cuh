@@ -11,17 +11,31 @@
 
 namespace nybble::cuda {
 
-// The few-token kernel. For experts it routes the tokens and weighs the pairs itself, and both
-// products write one row per pair.
-void stream_linear(const ProductArgs& args, int tokens, Stream stream);
-void stream_experts(const ProductArgs& first, const ProductArgs& second, int tokens,
-                    const Router& router, Stream stream);
+// Pads bf16 rows that are `stride` columns apart for `product`, and if it runs in 8 bits, quantizes
+// each with a scale of its own.
+void convert_rows(const Product& product, const void* x, int rows, int stride, std::byte* converted,
+                  float* scales, Stream stream);
 
-// The wgmma kernel. For experts, row i of the output comes from row `x_rows[i]` of x, or from row i
-// if that is null.
-void tiled_linear(const ProductArgs& args, int tokens, Stream stream);
-void tiled_experts(const ProductArgs& args, const TokenTile* tiles, const int* x_rows,
-                   Stream stream);
+// The few-token kernel. For experts it routes the tokens and finds the pairs' shares itself, and
+// both products write one row per pair.
+void stream_linear(const ProductArgs& args, int tokens, Stream stream);
+void stream_first_product(const ProductArgs& args, int tokens, const Router& router, Stream stream);
+void stream_second_product(const ProductArgs& args, int tokens, const Router& router,
+                           Stream stream);
+
+// The wgmma kernel's work.
+struct TileList {
+  int tokens = 0;               // Of a linear layer, whose tiles follow from that.
+  TokenTile* tiles = nullptr;   // Of experts; see MatmulWorkspace.
+  const int* x_rows = nullptr;  // Where each row of the tiles is in x, unless at its own place.
+  bool counts_arrivals = false;
+  int awaited_arrivals = 0;  // If not 0, each tile waits for these, and not for the kernel before.
+};
+
+void multiply_tiles(const ProductArgs& args, const TileList& list, Stream stream);
+
+// Adds the sums of a linear layer's splits, in their order, and finishes them.
+void finish_splits(const ProductArgs& args, int tokens, const float* split_sums, Stream stream);
 
 // The pairs in the order of their experts; see MatmulWorkspace.
 struct SortedPairs {
@@ -29,12 +43,13 @@ struct SortedPairs {
   int* pair_experts = nullptr;
   int* pair_rows = nullptr;
   int* row_tokens = nullptr;
+  float* row_gains = nullptr;  // Null if they would all be 1.
   TokenTile* tiles = nullptr;
 };
 
-// Leaves the counters for combine_experts to clear.
-void route_and_sort(const Router& router, int tokens, int tile_tokens, const SortedPairs& sorted,
-                    Stream stream);
+// Leaves the counters for combine_experts to clear. `token_scales` may be null.
+void route_and_sort(const Router& router, int tokens, int tile_tokens, const float* token_scales,
+                    const SortedPairs& sorted, Stream stream);
 
 // Sums each token's weighted expert outputs, in the order of their rank. If `sorted` is empty, the
 // rows are in the order of the pairs.

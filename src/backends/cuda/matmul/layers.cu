@@ -1,10 +1,9 @@
 // Linear layers and experts, as chains of the steps in kernels.cuh.
 
 #include "backends/cuda/families.h"
-#include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/kernels.cuh"
+#include "backends/cuda/ops/rowwise.h"
 #include "graph/ops/linear.h"
-#include "graph/ops/moe.h"
 
 namespace nybble::cuda {
 namespace {
@@ -14,72 +13,110 @@ T* in_workspace(const LaunchArgs& args, int64_t offset) {
   return reinterpret_cast<T*>(static_cast<std::byte*>(args.workspace) + offset);
 }
 
-__global__ void pad_rows_kernel(const uint16_t* x, int columns, uint16_t* padded) {
-  const int padded_columns = round_up(columns, kRowAlignment);
-  const int64_t row = blockIdx.x;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  for (int i = threadIdx.x; i < padded_columns; i += blockDim.x) {
-    padded[row * padded_columns + i] = i < columns ? x[row * columns + i] : 0;
-  }
+// Makes bf16 rows the product's input, converting them first if the plan says so.
+void feed(ProductArgs& product, const void* x, int rows, int stride, const ConvertedInput& input,
+          const LaunchArgs& args) {
+  product.x = static_cast<const std::byte*>(x);
+  if (!input.needed) return;
+  auto* converted = in_workspace<std::byte>(args, input.rows);
+  auto* scales = in_workspace<float>(args, input.scales);
+  convert_rows(product.product, x, rows, stride, converted, scales, args.stream);
+  product.x = converted;
+  if (product.product.weights.mma != Mma::bf16) product.x_scales = scales;
 }
 
-// The product with x, without its output. Pads x first if its rows are not aligned.
+// The product with x, still without its output.
 template <class Op>
-ProductArgs prepare_first_product(const MatmulPlan& plan, const LaunchArgs& args) {
+ProductArgs feed_first_product(const MatmulPlan& plan, const LaunchArgs& args) {
   ProductArgs first{.product = plan.first,
                     .panels = static_cast<const std::byte*>(args.weights[Op::kUp]),
                     .bias = static_cast<const float*>(args.weights[Op::kUpBias]),
-                    .gate_bias = static_cast<const float*>(args.weights[Op::kGateBias]),
-                    .x = static_cast<const uint16_t*>(args.inputs[Op::kX])};
-  if (first.x_columns() != plan.first.columns) {
-    auto* padded = in_workspace<uint16_t>(args, plan.workspace.padded_x);
-    launch(pad_rows_kernel, {plan.tokens, 256}, args.stream, first.x, plan.first.columns, padded);
-    first.x = padded;
-  }
+                    .gate_bias = static_cast<const float*>(args.weights[Op::kGateBias])};
+  feed(first, args.inputs[Op::kX], plan.tokens, plan.first.columns, plan.workspace.x, args);
   return first;
 }
 
-template <void multiply(const ProductArgs&, int, Stream)>
+// Each split writes its scaled sums, one per row of the panels, as if they were outputs.
+void multiply_in_splits(const ProductArgs& whole, int tokens, float* sums, Stream stream) {
+  ProductArgs part = whole;
+  part.product.gated = false;
+  part.product.activation = Activation::none;
+  part.bias = nullptr;
+  part.out = sums;
+  part.out_dtype = DType::f32;
+  part.out_columns = whole.product.weights.panels * kPanelRows;
+  multiply_tiles(part, {.tokens = tokens}, stream);
+  finish_splits(whole, tokens, sums, stream);
+}
+
+template <bool kTiled>
 void launch_linear(const Plan& chosen, const LaunchArgs& args) {
   const auto plan = chosen.parameters<MatmulPlan>();
-  ProductArgs product = prepare_first_product<LinearOp>(plan, args);
+  ProductArgs product = feed_first_product<LinearOp>(plan, args);
   product.out = args.outputs[0];
   product.out_dtype = plan.output_dtype;
   product.out_columns = plan.first.features;
-  multiply(product, plan.tokens, args.stream);
+  if (!kTiled) {
+    stream_linear(product, plan.tokens, args.stream);
+  } else if (plan.first.splits == 1) {
+    multiply_tiles(product, {.tokens = plan.tokens}, args.stream);
+  } else {
+    multiply_in_splits(product, plan.tokens, in_workspace<float>(args, plan.workspace.split_sums),
+                       args.stream);
+  }
+}
+
+SortedPairs sorted_pairs(const MatmulWorkspace& workspace, const LaunchArgs& args, bool has_gains) {
+  return {static_cast<int*>(args.counters),
+          in_workspace<int>(args, workspace.pair_experts),
+          in_workspace<int>(args, workspace.pair_rows),
+          in_workspace<int>(args, workspace.row_tokens),
+          has_gains ? in_workspace<float>(args, workspace.row_gains) : nullptr,
+          in_workspace<TokenTile>(args, workspace.tiles)};
 }
 
 template <bool kTiled>
 void launch_moe(const Plan& chosen, const LaunchArgs& args) {
   const auto plan = chosen.parameters<MatmulPlan>();
   const MatmulWorkspace& workspace = plan.workspace;
-  auto* hidden = in_workspace<uint16_t>(args, workspace.hidden);
   auto* expert_outputs = in_workspace<uint16_t>(args, workspace.expert_outputs);
-  const Router router{static_cast<const float*>(args.inputs[MoeOp::kRouterLogits]),
-                      in_workspace<float>(args, workspace.pair_weights), plan.experts, plan.top_k,
-                      plan.routing};
+  const Router router{plan.moe, plan.experts,
+                      static_cast<const float*>(args.inputs[MoeOp::kRouterLogits]),
+                      static_cast<const float*>(args.weights[MoeOp::kChoiceBias]),
+                      in_workspace<float>(args, workspace.pair_shares)};
 
-  ProductArgs first = prepare_first_product<MoeOp>(plan, args);
-  first.out = hidden;
-  first.out_columns = round_up(plan.first.features, kRowAlignment);
-  const ProductArgs second{.product = plan.second,
-                           .panels = static_cast<const std::byte*>(args.weights[MoeOp::kDown]),
-                           .bias = static_cast<const float*>(args.weights[MoeOp::kDownBias]),
-                           .x = hidden,
-                           .out = expert_outputs,
-                           .out_columns = round_up(plan.second.features, kRowAlignment)};
+  ProductArgs first = feed_first_product<MoeOp>(plan, args);
+  first.out = in_workspace<uint16_t>(args, workspace.hidden);
+  first.out_columns = aligned_bf16_columns(plan.first.features);
   SortedPairs sorted;
   if (kTiled) {
-    sorted = {static_cast<int*>(args.counters), in_workspace<int>(args, workspace.pair_experts),
-              in_workspace<int>(args, workspace.pair_rows),
-              in_workspace<int>(args, workspace.row_tokens),
-              in_workspace<TokenTile>(args, workspace.tiles)};
-    route_and_sort(router, plan.tokens, plan.first.block_tokens, sorted, args.stream);
-    tiled_experts(first, sorted.tiles, sorted.row_tokens, args.stream);
-    tiled_experts(second, sorted.tiles, nullptr, args.stream);
+    sorted = sorted_pairs(workspace, args, plan.moe.weigh_inputs || first.x_scales != nullptr);
+    route_and_sort(router, plan.tokens, plan.first.block_tokens, first.x_scales, sorted,
+                   args.stream);
+    first.x_scales = sorted.row_gains;
+    multiply_tiles(first,
+                   {.tiles = sorted.tiles,
+                    .x_rows = sorted.row_tokens,
+                    .counts_arrivals = plan.tile_arrivals > 0},
+                   args.stream);
   } else {
-    stream_experts(first, second, plan.tokens, router, args.stream);
+    stream_first_product(first, plan.tokens, router, args.stream);
+  }
+  if (plan.moe.rounds_inner())
+    fake_quantize_rows(plan.inner_rounding, first.out, first.out, args.stream);
+
+  ProductArgs second{.product = plan.second,
+                     .panels = static_cast<const std::byte*>(args.weights[MoeOp::kDown]),
+                     .bias = static_cast<const float*>(args.weights[MoeOp::kDownBias]),
+                     .out = expert_outputs,
+                     .out_columns = aligned_bf16_columns(plan.second.features)};
+  feed(second, first.out, plan.tokens * plan.moe.top_k, first.out_columns, workspace.hidden_x,
+       args);
+  if (kTiled) {
+    multiply_tiles(second, {.tiles = sorted.tiles, .awaited_arrivals = plan.tile_arrivals},
+                   args.stream);
+  } else {
+    stream_second_product(second, plan.tokens, router, args.stream);
   }
   combine_experts(router, sorted, expert_outputs, plan.tokens, plan.second.features,
                   static_cast<uint16_t*>(args.outputs[0]), args.stream);
@@ -88,11 +125,9 @@ void launch_moe(const Plan& chosen, const LaunchArgs& args) {
 }  // namespace
 
 std::vector<NamedLaunch> matmul_launches() {
-  return {{kLinearStream, launch_linear<stream_linear>},
-          {kLinearTiled, launch_linear<tiled_linear>},
-          {kMoeStream, launch_moe<false>},
-          {kMoeTiled, launch_moe<true>},
-          {kEmbedding, look_up_rows}};
+  return {{kLinearStream, launch_linear<false>}, {kLinearTiled, launch_linear<true>},
+          {kMoeStream, launch_moe<false>},       {kMoeTiled, launch_moe<true>},
+          {kMoeOverlapped, launch_moe<true>},    {kEmbedding, look_up_rows}};
 }
 
 }  // namespace nybble::cuda

@@ -1,9 +1,11 @@
 #include "backends/cuda/matmul/layout.h"
 
+#include <array>
 #include <cstring>
 #include <vector>
 
 #include "backends/cuda/matmul/decoder.h"
+#include "formats/block_codec.h"
 
 namespace nybble::cuda {
 namespace {
@@ -44,7 +46,7 @@ void pack_codes(const uint8_t* codes, int64_t row_bytes, std::byte* chunk) {
       for (int i = 0; i < 4; ++i) {
         const auto* row = codes + fragment_row(lane, i) * row_bytes;
         uint32_t pair = 0;
-        std::memcpy(&pair, row + fragment_column(lane, step, i) / 2 * kPairBytes, kPairBytes);
+        std::memcpy(&pair, row + fragment_slot(lane, step, i) / 2 * kPairBytes, kPairBytes);
         pairs[i] = pair;
       }
       uint32_t words[Decoder::kStepWords];
@@ -57,7 +59,7 @@ void pack_codes(const uint8_t* codes, int64_t row_bytes, std::byte* chunk) {
 
 template <class Decoder>
 void pack_panel(const Decoder& decoder, const Rows& rows, std::byte* panel) {
-  const PackedShape shape(rows.encoding, kPanelRows, rows.columns);
+  const PackedShape shape(rows.encoding, Decoder::kMma, kPanelRows, rows.columns);
   constexpr int64_t kChunkRowBytes = Decoder::kCodeBytes / kPanelRows;
   const int64_t row_bytes = shape.chunks * kChunkRowBytes;
   std::vector<uint8_t> codes(kPanelRows * row_bytes);
@@ -76,6 +78,11 @@ void pack_panel(const Decoder& decoder, const Rows& rows, std::byte* panel) {
   }
 }
 
+float word_element(Mma mma, uint32_t word, int index) {
+  if (mma == Mma::bf16) return pair_half(word, index);
+  return decode_element(mma == Mma::int8 ? Element::int8 : Element::e4m3, word >> 8 * index);
+}
+
 // Runs the kernels' own decoder, lane by lane.
 template <class Decoder>
 void unpack_panel(const Decoder& decoder, const std::byte* panel, const PackedShape& shape,
@@ -88,11 +95,14 @@ void unpack_panel(const Decoder& decoder, const std::byte* panel, const PackedSh
       for (int step = 0; step < kChunkSteps; ++step) {
         Fragment a;
         decoder.decode(loaded, step, a);
-        for (int i = 0; i < 8; ++i) {
-          const int row = fragment_row(lane, i / 2);
-          const int64_t column = chunk * kChunkColumns + fragment_column(lane, step, i / 2) + i % 2;
-          if (column >= columns) continue;
-          values[row * columns + column] = pair_half(a[i / 2], i % 2) * factors[row];
+        constexpr int kWordColumns = 2 * slot_columns(Decoder::kMma);
+        for (int i = 0; i < 4; ++i) {
+          const int row = fragment_row(lane, i);
+          const int64_t first =
+              (chunk * kChunkSlots + fragment_slot(lane, step, i)) * kWordColumns / 2;
+          for (int j = 0; j < kWordColumns && first + j < columns; ++j) {
+            values[row * columns + first + j] = word_element(Decoder::kMma, a[i], j) * factors[row];
+          }
         }
       }
     }
@@ -101,31 +111,39 @@ void unpack_panel(const Decoder& decoder, const std::byte* panel, const PackedSh
 
 class FragmentLayout final : public Layout {
  public:
-  std::string_view name() const override { return "cuda.fragments"; }
+  FragmentLayout(Mma mma, std::string_view name) : mma_(mma), name_(name) {}
+
+  std::string_view name() const override { return name_; }
   int64_t panel_rows() const override { return kPanelRows; }
   int64_t interleave_rows() const override { return kPanelRows / 2; }
 
   int64_t panel_bytes(const Encoding& encoding, int64_t columns) const override {
-    return PackedShape(encoding, kPanelRows, columns).panel_bytes;
+    return PackedShape(encoding, mma_, kPanelRows, columns).panel_bytes;
   }
 
   void pack(const Rows& rows, std::byte* panel) const override {
-    with_decoder(rows.encoding, [&](auto decoder) { pack_panel(decoder, rows, panel); });
+    with_decoder(rows.encoding, mma_, [&](auto decoder) { pack_panel(decoder, rows, panel); });
   }
 
   void unpack(const std::byte* panel, const Encoding& encoding, int64_t columns,
               float* values) const override {
-    const PackedShape shape(encoding, kPanelRows, columns);
-    with_decoder(encoding,
+    const PackedShape shape(encoding, mma_, kPanelRows, columns);
+    with_decoder(encoding, mma_,
                  [&](auto decoder) { unpack_panel(decoder, panel, shape, columns, values); });
   }
+
+ private:
+  Mma mma_;
+  std::string_view name_;
 };
 
 }  // namespace
 
-const Layout& fragment_layout() {
-  static const FragmentLayout layout;
-  return layout;
+const Layout& fragment_layout(Mma mma) {
+  static const std::array layouts{FragmentLayout(Mma::bf16, "cuda.bf16"),
+                                  FragmentLayout(Mma::e4m3, "cuda.e4m3"),
+                                  FragmentLayout(Mma::int8, "cuda.int8")};
+  return layouts.at(static_cast<size_t>(mma));
 }
 
 }  // namespace nybble::cuda

@@ -43,9 +43,21 @@ NYBBLE_HOST_DEVICE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t others) {
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(x), "r"(mask), "r"(others));
   return result;
 }
+// Byte i of the result is the byte of `high`:`low` that nibble i of `selectors`, below 8, names.
+NYBBLE_HOST_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t result = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+  return result;
+}
 
 #else
 
+NYBBLE_HOST_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  const uint64_t table = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (table >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
 NYBBLE_HOST_DEVICE uint32_t repeat_half(uint32_t pair, int half) {
   return both_halves(pair >> 16 * half & 0xFFFF);
 }

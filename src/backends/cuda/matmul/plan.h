@@ -6,6 +6,8 @@
 #include <cstdint>
 
 #include "backends/cuda/matmul/decoder.h"
+#include "backends/cuda/ops/sizes.h"
+#include "graph/ops/moe.h"
 #include "nybble/options.h"
 #include "nybble/tensor.h"
 
@@ -15,44 +17,48 @@ constexpr const char* kLinearStream = "cuda.linear.stream";
 constexpr const char* kLinearTiled = "cuda.linear.wgmma";
 constexpr const char* kMoeStream = "cuda.moe.stream";
 constexpr const char* kMoeTiled = "cuda.moe.wgmma";
+constexpr const char* kMoeOverlapped = "cuda.moe.wgmma.overlap";
 constexpr const char* kEmbedding = "cuda.embedding";
 
 // Rows of activations are read 16 bytes at a time.
-constexpr int kRowAlignment = 8;
+constexpr int kPieceBytes = 16;
+constexpr int aligned_bf16_columns(int columns) { return round_up(columns, kPieceBytes / 2); }
+
 constexpr int kMaxTopK = 32;
+constexpr int kMaxExpertGroups = 32;
 constexpr int kMaxExperts = 2048;
 
 // The few-token kernel.
 constexpr int kStreamWarps = 16;
-constexpr int kStreamMaxStages = 8;
-constexpr int kStreamMaxTokens = 16;       // Per thread block of a linear layer.
-constexpr int kStreamMaxRoutedTokens = 8;  // One tensor-core tile.
-constexpr int kStreamMaxPairs = 32;        // Of a token and an expert: one per lane.
+constexpr int kStreamMaxStages = 3;
+constexpr int kStreamMaxTokens = 16;  // Per thread block.
+constexpr int kStreamMaxPairs = 128;  // Of a token and one of its experts.
 constexpr int kStreamMaxExperts = 512;
-constexpr int stream_stage_chunks(int code_bits) { return 16 / code_bits; }
-// The odd 16 bytes spread the rows over the banks.
-constexpr int staged_row_bytes(int chunks) { return chunks * kChunkColumns * 2 + 16; }
+constexpr int kStreamStaticBytes = 4352;
+constexpr int stream_stage_chunks(int slot_bits) { return 16 / slot_bits; }
+// The odd piece spreads the rows over the banks.
+constexpr int staged_row_bytes(int chunks) { return chunks * kChunkInputBytes + kPieceBytes; }
 constexpr int stream_partial_bytes(int tokens) {
   return kStreamWarps * kPanelRows * round_up(tokens, 8) * 4;
 }
-constexpr int kStreamStaticBytes = 2048;
 
 // The wgmma kernel.
 constexpr int kTilePanels = 16;
 constexpr int kTileMaxTokens = 128;
 constexpr int kTiledMaxStages = 12;
-constexpr int kTiledStaticBytes = 13 * 1024;
+constexpr int kTiledStaticBytes = 15 * 1024;
 constexpr int kSwizzleBytes = 1024;
 constexpr int tiled_stage_bytes(int chunk_bytes, int tile_tokens, int stage_chunks) {
-  return round_up(stage_chunks * (tile_tokens * kChunkColumns * 2 + kTilePanels * chunk_bytes),
+  return round_up(stage_chunks * (tile_tokens * kChunkInputBytes + kTilePanels * chunk_bytes),
                   kSwizzleBytes);
 }
 
 // One matrix product, and how it is launched.
 struct Product {
   PackedShape weights;
-  int features = 0;  // Outputs per token.
-  int columns = 0;   // Inputs per token.
+  int features = 0;     // Outputs per token.
+  int columns = 0;      // Inputs per token.
+  int x_row_bytes = 0;  // Those, in the tensor cores' type and padded with zeros to whole pieces.
   bool gated = false;
   Activation activation = Activation::none;
 
@@ -61,18 +67,30 @@ struct Product {
   int stages = 0;
   int stage_chunks = 0;
   int shared_bytes = 0;
-  int knob = 0;
+  // A linear layer with too few tiles for the card is also cut along its columns.
+  int splits = 1;
+  int split_chunks = 0;
 };
 
-// Offsets into the workspace.
+// Offsets into the workspace of a product's input, if it has to be padded or quantized.
+struct ConvertedInput {
+  bool needed = false;
+  int64_t rows = 0;
+  int64_t scales = 0;
+};
+
+// Offsets into the workspace. A pair is a token with one of its experts: token * top_k + rank.
 struct MatmulWorkspace {
-  int64_t padded_x = 0;        // bf16 [tokens, aligned columns], if x's own rows are not aligned
+  ConvertedInput x;
+  ConvertedInput hidden_x;
+  int64_t split_sums = 0;      // f32 [splits, tokens, panel rows]
   int64_t hidden = 0;          // bf16 [pairs, aligned features]
   int64_t expert_outputs = 0;  // bf16 [pairs, aligned features]
-  int64_t pair_weights = 0;    // f32 [pairs]
+  int64_t pair_shares = 0;     // f32 [pairs]
   int64_t pair_experts = 0;    // i32 [pairs]
   int64_t pair_rows = 0;       // i32 [pairs]: each pair's row once they are sorted by expert
   int64_t row_tokens = 0;      // i32 [pairs]: the inverse, as tokens
+  int64_t row_gains = 0;       // f32 [pairs]: what multiplies each sorted row of x
   int64_t tiles = 0;           // TokenTile [], after one whose `count` is their number
 };
 
@@ -88,9 +106,16 @@ struct MatmulPlan {
   // Experts only.
   Product second;
   int experts = 0;
-  int top_k = 0;
-  Routing routing = Routing::softmax_of_chosen;
+  MoeOp moe;
+  QuantizeSizes inner_rounding;
+  // The second product starts on a tile once this many warps of the first have finished it. If 0,
+  // it waits for the whole of the first.
+  int tile_arrivals = 0;
 };
+
+constexpr int tile_arrivals(const Product& first) {
+  return ceil_div(first.weights.panels, kTilePanels) * kTilePanels / 2;
+}
 
 struct EmbeddingPlan {
   PackedShape table;

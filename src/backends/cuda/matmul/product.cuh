@@ -16,12 +16,11 @@ struct ProductArgs {
   const std::byte* panels = nullptr;
   const float* bias = nullptr;  // [matrices, features]
   const float* gate_bias = nullptr;
-  const uint16_t* x = nullptr;  // bf16 rows, padded with zeros to kRowAlignment.
+  const std::byte* x = nullptr;     // Rows of product.x_row_bytes, in the tensor cores' type.
+  const float* x_scales = nullptr;  // One per row of x, if that is quantized.
   void* out = nullptr;
   DType out_dtype = DType::bf16;
   int out_columns = 0;  // The features, or more: the padding is written, as zeros.
-
-  constexpr int x_columns() const { return round_up(product.columns, kRowAlignment); }
 
   NYBBLE_DEVICE const std::byte* panel(int matrix, int index) const {
     const auto place = static_cast<uint32_t>(matrix * product.weights.panels + index);
@@ -54,10 +53,12 @@ struct RowTerms {
     }
   }
 
-  // `sums` is as in mma_bf16.
-  NYBBLE_DEVICE void apply(const float* sums, float (&values)[4]) const {
+  // `values` is a tile's sums, as in mma_bf16, and `gains` multiplies those of each token.
+  NYBBLE_DEVICE void apply(float (&values)[4], float2 gains) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = fmaf(sums[i], factor[i / 2], bias[i / 2]);
+    for (int i = 0; i < 4; ++i) {
+      values[i] = fmaf(values[i] * factor[i / 2], i % 2 == 0 ? gains.x : gains.y, bias[i / 2]);
+    }
   }
 };
 

@@ -1,94 +1,180 @@
 #pragma once
 
-// One warp routes one token. A "pair" is a token with one of its experts: pair token * top_k +
-// rank.
+// One warp routes one token, as MoeOp defines it.
 
 #include <cstdint>
 
 #include "backends/cuda/matmul/plan.h"
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/warp.cuh"
 
 namespace nybble::cuda {
 
 struct Router {
-  const float* logits = nullptr;  // [tokens, experts]
-  float* pair_weights = nullptr;
+  MoeOp op;
   int experts = 0;
-  int top_k = 0;
-  Routing routing = Routing::softmax_of_chosen;
+  const float* logits = nullptr;  // [tokens, experts]
+  const float* choice_bias = nullptr;
+  float* pair_shares = nullptr;
 };
 
-// Orders logits as unsigned numbers. NaN is 1, which leaves 0 for "no expert".
-NYBBLE_DEVICE uint32_t ordered_key(float logit) {
-  const uint32_t bits = __float_as_uint(logit + 0.0F);  // The sum turns -0 into 0.
-  return isnan(logit) ? 1 : bits ^ (static_cast<int>(bits) >> 31 | 0x80000000);
+// Orders floats as unsigned numbers above 0, which stands for no expert.
+NYBBLE_DEVICE uint32_t ordered_key(float x) {
+  const uint32_t bits = __float_as_uint(fmaxf(x, -INFINITY) + 0.0F);  // No NaN, and no -0.
+  return bits ^ (static_cast<int>(bits) >> 31 | 0x80000000);
 }
 
-NYBBLE_DEVICE float warp_sum(float x) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
-  return x;
+NYBBLE_DEVICE float key_value(uint32_t key) {
+  return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
 }
 
-// Each lane holds a run of experts, so that the lowest lane of a tie has the lowest expert.
-template <int kLaneExperts>
-NYBBLE_DEVICE void choose_among(const Router& router, const float* logits, int lane, int* chosen) {
-  uint32_t keys[kLaneExperts];
-#pragma unroll
-  for (int i = 0; i < kLaneExperts; ++i) {
-    const int expert = lane * kLaneExperts + i;
-    // Past L1, which may hold an earlier layer's logits if this kernel started early.
-    const float logit = __ldcg(logits + min(expert, router.experts - 1));
-    keys[i] = expert < router.experts ? ordered_key(logit) : 0;
+class TokenRouter {
+ public:
+  NYBBLE_DEVICE TokenRouter(const Router& router, int token)
+      : router_(router), logits_(router.logits + int64_t{token} * router.experts) {}
+
+  // Writes the top_k experts, best first, to shared memory.
+  template <int kExpertLimit>
+  NYBBLE_DEVICE void choose(int* chosen) const {
+    if (router_.experts <= 128) {
+      choose_among<4>(chosen);
+    } else if (router_.experts <= 256) {
+      choose_among<8>(chosen);
+    } else if (kExpertLimit <= 512 || router_.experts <= 512) {
+      choose_among<16>(chosen);
+    } else {
+      choose_among<kExpertLimit / kWarpThreads>(chosen);
+    }
+    __syncwarp();
   }
-#pragma unroll 1
-  for (int rank = 0; rank < router.top_k; ++rank) {
-    uint32_t best = 0;
-    int place = 0;
-#pragma unroll
-    for (const uint32_t key : keys) best = max(best, key);
-    const uint32_t holders = __ballot_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best));
-#pragma unroll
-    for (int i = kLaneExperts - 1; i >= 0; --i) place = keys[i] == best ? i : place;
-    if ((holders & ((2U << lane) - 1)) != 1U << lane) place = -1;
-    if (place >= 0) chosen[rank] = lane * kLaneExperts + place;
-#pragma unroll
-    for (int i = 0; i < kLaneExperts; ++i) keys[i] = i == place ? 0 : keys[i];
-  }
-}
 
-// Writes the token's top_k experts, best first, to shared memory.
-template <int kExpertLimit>
-NYBBLE_DEVICE void choose_experts(const Router& router, int token, int lane, int* chosen) {
-  const float* logits = router.logits + int64_t{token} * router.experts;
-  if (router.experts <= 128) {
-    choose_among<4>(router, logits, lane, chosen);
-  } else if (router.experts <= 256) {
-    choose_among<8>(router, logits, lane, chosen);
-  } else if (kExpertLimit <= 512 || router.experts <= 512) {
-    choose_among<16>(router, logits, lane, chosen);
-  } else {
-    choose_among<kExpertLimit / kWarpThreads>(router, logits, lane, chosen);
+  // Gives lane r the share of the expert of rank r.
+  NYBBLE_DEVICE float share(const int* chosen) const {
+    const MoeOp& op = router_.op;
+    const float own = lane_index() < op.top_k ? logit(chosen[lane_index()]) : -INFINITY;
+    Scorer scorer = scorer_of_all(op.routing == Routing::softmax_of_all);
+    if (op.routing == Routing::softmax_of_chosen) {
+      scorer.largest = key_value(__reduce_max_sync(kAllLanes, ordered_key(own)));
+    }
+    const float score = scorer(own);
+    if (op.routing == Routing::softmax_of_all || op.routing == Routing::sigmoid) {
+      return score * op.scale;
+    }
+    return score / (reduce_lanes(score, kWarpThreads, Sum{}) + 1e-20F) * op.scale;
   }
-  __syncwarp();
-}
 
-// Writes the weights of the token's pairs.
-NYBBLE_DEVICE void weigh_experts(const Router& router, int token, int lane, const int* chosen) {
-  const float* logits = router.logits + int64_t{token} * router.experts;
-  const float largest = __ldcg(logits + chosen[0]);
-  const auto share = [&](int expert) {
-    const float logit = __ldcg(logits + expert);
-    return isnan(logit) ? 0 : __expf(logit - largest);
+ private:
+  struct Scorer {
+    bool sigmoid = false;
+    float largest = 0;
+    float total = 1;
+
+    NYBBLE_DEVICE float operator()(float logit) const {
+      const float power = __expf(sigmoid ? -logit : logit - largest);
+      return __fdividef(sigmoid ? 1 : power, sigmoid ? 1 + power : total);
+    }
   };
-  const float own = lane < router.top_k ? share(chosen[lane]) : 0;
-  float total = own;
-  if (router.routing == Routing::softmax_of_all) {
-    total = 0;
-    for (int expert = lane; expert < router.experts; expert += kWarpThreads) total += share(expert);
+
+  // Past L1, which may hold an earlier layer's logits if this kernel started early.
+  NYBBLE_DEVICE float logit(int expert) const {
+    return fmaxf(__ldcg(logits_ + static_cast<uint32_t>(expert)), -INFINITY);
   }
-  total = warp_sum(total);
-  if (lane < router.top_k) router.pair_weights[token * router.top_k + lane] = own / total;
-}
+
+  NYBBLE_DEVICE Scorer scorer_of_all(bool needed) const {
+    Scorer scorer{.sigmoid = router_.op.routing >= Routing::sigmoid};
+    if (scorer.sigmoid || !needed) return scorer;
+    float largest = -INFINITY;
+    float total = 0;
+#pragma unroll 1
+    for (int e = lane_index(); e < router_.experts; e += kWarpThreads)
+      largest = fmaxf(largest, logit(e));
+    scorer.largest = key_value(__reduce_max_sync(kAllLanes, ordered_key(largest)));
+#pragma unroll 1
+    for (int e = lane_index(); e < router_.experts; e += kWarpThreads) total += scorer(logit(e));
+    scorer.total = reduce_lanes(total, kWarpThreads, Sum{});
+    return scorer;
+  }
+
+  // True in the lowest of the lanes with the largest key.
+  NYBBLE_DEVICE static bool wins(uint32_t key) {
+    const uint32_t holders = __ballot_sync(kAllLanes, key == __reduce_max_sync(kAllLanes, key));
+    return (holders & ((2U << lane_index()) - 1)) == 1U << lane_index();
+  }
+
+  // Clears the keys outside the best groups. Lane g ranks group g.
+  template <int kLaneExperts>
+  NYBBLE_DEVICE void keep_best_groups(uint32_t (&keys)[kLaneExperts]) const {
+    const MoeOp& op = router_.op;
+    const uint32_t size = router_.experts / op.groups;
+    const auto inside = [&](int i, int group) {
+      return lane_index() * kLaneExperts + i - group * size < size;
+    };
+    uint32_t own_rank = 0;
+#pragma unroll 1
+    for (int group = 0; group < op.groups; ++group) {
+      uint32_t best = 0;
+      uint32_t next = 0;
+#pragma unroll
+      for (int i = 0; i < kLaneExperts; ++i) {
+        const uint32_t key = inside(i, group) ? keys[i] : 0;
+        next = max(next, min(best, key));
+        best = max(best, key);
+      }
+      float sum = key_value(__reduce_max_sync(kAllLanes, best));
+      if (op.keys_per_group == 2) {
+        sum += key_value(__reduce_max_sync(kAllLanes, wins(best) ? next : best));
+      }
+      if (lane_index() == group) own_rank = ordered_key(sum);
+    }
+#pragma unroll 1
+    for (int i = 0; i < op.top_groups; ++i) own_rank = wins(own_rank) ? 0 : own_rank;
+#pragma unroll 1
+    for (uint32_t dropped = __ballot_sync(kAllLanes, own_rank != 0); dropped != 0;
+         dropped &= dropped - 1) {
+#pragma unroll
+      for (int i = 0; i < kLaneExperts; ++i) keys[i] = inside(i, __ffs(dropped) - 1) ? 0 : keys[i];
+    }
+  }
+
+  // Each lane holds a run of experts, so that the lowest lane of a tie has the lowest expert.
+  template <int kLaneExperts>
+  NYBBLE_DEVICE void choose_among(int* chosen) const {
+    const int first = lane_index() * kLaneExperts;
+    const auto expert = [&](int i) { return min(first + i, router_.experts - 1); };
+    float values[kLaneExperts];
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) values[i] = logit(expert(i));
+    if (router_.choice_bias != nullptr || router_.op.groups > 1) {
+      const Scorer scorer = scorer_of_all(true);
+#pragma unroll
+      for (int i = 0; i < kLaneExperts; ++i) {
+        const float bias = router_.choice_bias != nullptr ? router_.choice_bias[expert(i)] : 0;
+        values[i] = scorer(values[i]) + bias;
+      }
+    }
+    uint32_t keys[kLaneExperts];
+#pragma unroll
+    for (int i = 0; i < kLaneExperts; ++i) {
+      keys[i] = first + i < router_.experts ? ordered_key(values[i]) : 0;
+    }
+    if (router_.op.groups > 1) keep_best_groups(keys);
+
+#pragma unroll 1
+    for (int rank = 0; rank < router_.op.top_k; ++rank) {
+      uint32_t best = 0;
+      int place = 0;
+#pragma unroll
+      for (const uint32_t key : keys) best = max(best, key);
+#pragma unroll
+      for (int i = kLaneExperts - 1; i >= 0; --i) place = keys[i] == best ? i : place;
+      const bool won = wins(best);
+      if (won) chosen[rank] = first + place;
+#pragma unroll
+      for (int i = 0; i < kLaneExperts; ++i) keys[i] = won && i == place ? 0 : keys[i];
+    }
+  }
+
+  const Router& router_;
+  const float* logits_;
+};
 
 }  // namespace nybble::cuda

@@ -120,6 +120,53 @@ struct E8M0Scales : ByteScales<32, 7, 0> {
   }
 };
 
+// MX scales for the FP8 tensor cores: a byte d per row and step, from which the E4M3 values of the
+// eight magnitudes times 2^(d - 6) are built. That is exact for d from 1 to 12, so a block below
+// 2^-11 of its row's largest is rounded again, at that scale.
+template <class Codes>
+struct E8M0Tables {
+  struct Loaded {
+    uint32_t words[2];
+  };
+
+  static constexpr int bytes() { return 64; }
+
+  NYBBLE_HOST_DEVICE static Loaded load(const std::byte* scales, int g) {
+    Loaded loaded{};
+    load_words<2>(scales + 8 * g, loaded.words);
+    return loaded;
+  }
+
+  NYBBLE_HOST_DEVICE static void apply(Fragment& a, const Loaded& loaded, int step) {
+    for (int row = 0; row < 2; ++row) {
+      const uint32_t d = select_bytes(loaded.words[row], 0, 0x4440 + step);
+      const uint32_t low = d * 0x08080800 + 0x0C080000;
+      const uint32_t high = d * 0x08080808 + 0x1C181410;
+      const uint32_t q = a[row];
+      const uint32_t magnitudes = q & 0x77777777;
+      a[row] = and_or(q, 0x80808080, select_bytes(low, high, magnitudes));
+      a[row + 2] = and_or(q << 4, 0x80808080, select_bytes(low, high, magnitudes >> 16));
+    }
+  }
+
+  static float pack_row(const RowToPack& row) {
+    const auto* stored = row.rows.scales.as<uint8_t>() + row.row * row.rows.groups();
+    const uint8_t largest = *std::max_element(stored, stored + row.rows.groups());
+    for (int group = 0; group < row.rows.groups(); ++group) {
+      const int d = 12 - (largest - stored[group]);
+      const int place = row.row % 8 * 8 + row.row / 8 * 4 + group % 4;
+      row.scales[ptrdiff_t{group / 4} * row.chunk_bytes + place] = std::byte(std::max(d, 1));
+      const auto shrink = [&](int code) {
+        return encode_e2m1(std::ldexp(decode_e2m1(code), d - 1));
+      };
+      for (int i = 16 * group; d < 1 && i < 16 * (group + 1); ++i) {
+        row.codes[i] = shrink(row.codes[i] & 15) | shrink(row.codes[i] >> 4) << 4;
+      }
+    }
+    return std::ldexp(decode_e8m0(largest), -6);
+  }
+};
+
 // Float scales, rounded to bf16 relative to a power of two for the row, and perhaps zero points.
 template <class Codes>
 struct FloatScales {

@@ -65,16 +65,12 @@ class StreamSchedule {
     return {cut(panels, by_blocks_, block), cut(panels, by_blocks_, block + 1)};
   }
 
-  constexpr bool has_group(const StreamShare& share, int group) const {
-    const int first = group * by_panels_.value();
-    return std::max(first, share.first_panel) <
-           std::min(first + by_panels_.value(), share.end_panel);
-  }
+  constexpr int group_of(int panel) const { return by_panels_.quotient(panel); }
 
   constexpr StreamCursor start(const StreamShare& share, int warp) const {
     const int first = first_chunk(share, warp);
     const int skipped = by_chunks_.quotient(first);
-    const int group = by_panels_.quotient(share.first_panel + skipped);
+    const int group = group_of(share.first_panel + skipped);
     return {group, share.first_panel + skipped - group * by_panels_.value(),
             first - skipped * by_chunks_.value(), first_chunk(share, warp + 1) - first};
   }
@@ -105,6 +101,7 @@ struct alignas(16) TokenTile {
   int matrix = 0;
   int first = 0;
   int count = 0;
+  int arrivals = 0;  // Of the warps that have finished their share of its first product.
 };
 
 // The tiled kernel has a main loop for each multiple of this many tokens.

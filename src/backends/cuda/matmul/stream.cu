@@ -12,10 +12,8 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/hopper.cuh"
 #include "backends/cuda/matmul/kernels.cuh"
+#include "backends/cuda/matmul/tensor_cores.cuh"
 
-#ifndef STAMP
-#define STAMP(i)
-#endif
 namespace nybble::cuda {
 namespace {
 
@@ -30,100 +28,84 @@ struct StreamArgs {
   int tokens = 0;
 };
 
-// A linear layer's tokens, of which this block takes a run. They are one group.
-struct AllTokens {
-  int first = 0;
-  int count = 0;
+// What a block knows of routed tokens. A group is an expert that some token chose. Every block
+// routes for itself, which is quicker than being told.
+struct Routes {
+  int8_t pairs[kStreamMaxPairs][kStreamMaxTokens];  // By group and token, or -1.
+  int pair_experts[kStreamMaxPairs];
+  int group_experts[kStreamMaxPairs];
+  float pair_shares[kStreamMaxPairs];
+  uint32_t chosen_experts[kStreamMaxExperts / 32];  // One bit each.
 
-  NYBBLE_DEVICE explicit AllTokens(const StreamArgs& args)
-      : first(blockIdx.y * args.operands.product.block_tokens),
-        count(min(args.operands.product.block_tokens, args.tokens - first)) {}
-
-  NYBBLE_DEVICE int matrix(int /*group*/) const { return 0; }
-  NYBBLE_DEVICE int staged_row(int /*group*/, int token) const { return min(token, count - 1); }
-  NYBBLE_DEVICE int output_row(int /*group*/, int token) const {
-    return token < count ? first + token : -1;
-  }
-};
-
-// Routed tokens. A group is an expert that some token chose. Every block routes for itself, which
-// is quicker than being told.
-struct RoutedTokens {
-  // By group and token.
-  struct Tables {
-    int8_t output_rows[kStreamMaxPairs][kStreamMaxRoutedTokens];
-    int8_t staged_rows[kStreamMaxPairs][kStreamMaxRoutedTokens];
-    int pair_experts[kStreamMaxPairs];
-  };
-
-  Tables& tables;
-  int expert = 0;  // Lane p knows pair p.
-  int own_group = -1;
-
-  NYBBLE_DEVICE static Tables& shared_tables() {
-    __shared__ Tables tables;
-    return tables;
+  NYBBLE_DEVICE void clear() {
+    static_assert(sizeof pairs == kThreads * sizeof(int));
+    reinterpret_cast<int*>(pairs)[threadIdx.x] = -1;
+    if (threadIdx.x < kStreamMaxExperts / 32) chosen_experts[threadIdx.x] = 0;
+    __syncthreads();
   }
 
-  NYBBLE_DEVICE explicit RoutedTokens(const StreamArgs& /*args*/) : tables(shared_tables()) {
-    if (threadIdx.x < kStreamMaxPairs * kStreamMaxRoutedTokens) {
-      tables.output_rows[threadIdx.x / 8][threadIdx.x % 8] = -1;
-      tables.staged_rows[threadIdx.x / 8][threadIdx.x % 8] = 0;
+  // Called by the token's warp once it has written its pairs' experts. A lone token's pairs are its
+  // groups.
+  NYBBLE_DEVICE void add_token(int tokens, int top_k, int token, int lane) {
+    if (lane >= top_k) return;
+    const int expert = pair_experts[token * top_k + lane];
+    if (tokens == 1) {
+      group_experts[lane] = expert;
+      pairs[lane][0] = static_cast<int8_t>(lane);
+    } else {
+      atomicOr(&chosen_experts[expert / 32], 1U << expert % 32);
     }
   }
 
-  // Once the pairs' experts are in the table. Returns the number of groups.
-  NYBBLE_DEVICE int find_groups(const StreamArgs& args, int lane) {
-    const bool used = lane < args.tokens * args.router.top_k;
-    expert = used ? tables.pair_experts[lane] : -1;
-    if (args.tokens == 1) {
-      own_group = used ? lane : -1;
-      return args.router.top_k;
+  // Called by the whole block, for several tokens. Returns the number of groups.
+  NYBBLE_DEVICE int form_groups(int tokens, int top_k, int warp, int lane) {
+    const uint32_t word = lane < kStreamMaxExperts / 32 ? chosen_experts[lane] : 0;
+    if (warp < tokens && lane < top_k) {
+      const int expert = pair_experts[warp * top_k + lane];
+      int group = __popc(chosen_experts[expert / 32] & ((1U << expert % 32) - 1));
+#pragma unroll
+      for (int i = 0; i < kStreamMaxExperts / 32; ++i) {
+        group += i < expert / 32 ? __popc(chosen_experts[i]) : 0;
+      }
+      group_experts[group] = expert;
+      pairs[group][warp] = static_cast<int8_t>(warp * top_k + lane);
     }
-    const int leader = __ffs(__match_any_sync(kAllLanes, expert)) - 1;
-    const uint32_t leaders = __ballot_sync(kAllLanes, used && leader == lane);
-    own_group = used ? __popc(leaders & ((1U << leader) - 1)) : -1;
-    return __popc(leaders);
-  }
-
-  NYBBLE_DEVICE int matrix(int group) const {
-    return __reduce_max_sync(kAllLanes, own_group == group ? expert : 0);
-  }
-  NYBBLE_DEVICE int staged_row(int group, int token) const {
-    return tables.staged_rows[group][token];
-  }
-  NYBBLE_DEVICE int output_row(int group, int token) const {
-    return tables.output_rows[group][token];
+    __syncthreads();
+    return __reduce_add_sync(kAllLanes, __popc(word));
   }
 };
 
-// Starts to copy the rows of x in `mask`, counted from `first_row`, padded with zeros.
-NYBBLE_DEVICE void stage_rows(const ProductArgs& args, int first_row, uint32_t mask, uint32_t to) {
+// Starts to copy `count` rows of x to shared memory, padded with zeros. `row_of` gives the row of x
+// that each stands for, or -1 for none.
+template <class RowOf>
+NYBBLE_DEVICE void stage_rows(const ProductArgs& args, int count, uint32_t to,
+                              const RowOf& row_of) {
   const int chunks = args.product.weights.chunks;
+  const int row_bytes = args.product.x_row_bytes;
   // The first warps, which route, are the last to get a share.
-  const int first_column = (kThreads - 1 - threadIdx.x) * 8;
 #pragma unroll 1
-  for (int column = first_column; column < chunks * kChunkColumns; column += kThreads * 8) {
-    const bool inside = column < args.x_columns();
-    const uint16_t* from = args.x + int64_t{first_row} * args.x_columns() + (inside ? column : 0);
-    uint32_t address = to + column * 2;
+  for (int offset = (kThreads - 1 - threadIdx.x) * kPieceBytes; offset < chunks * kChunkInputBytes;
+       offset += kThreads * kPieceBytes) {
+    const bool inside = offset < row_bytes;
+    const std::byte* from = args.x + (inside ? offset : 0);
 #pragma unroll 1
-    for (uint32_t rows = mask; rows != 0; address += staged_row_bytes(chunks)) {
-      copy_async_16(address, from + (__ffs(rows) - 1) * args.x_columns(), inside);
-      rows &= rows - 1;
+    for (int i = 0; i < count; ++i) {
+      const int row = row_of(i);
+      if (row < 0) continue;
+      copy_async_16(to + i * staged_row_bytes(chunks) + offset, from + int64_t{row} * row_bytes,
+                    inside);
     }
   }
   commit_async_copies();
 }
 
 // A warp's ring, which runs ahead of the products from one panel into the next.
-template <class Decoder, class Tokens>
+template <class Decoder>
 struct WeightRing {
   static constexpr int kStageChunks = stream_stage_chunks(Decoder::Codes::kBits);
 
   const ProductArgs& operands;
   const Decoder& decoder;
-  const Tokens& tokens;
   uint32_t memory;
   uint32_t barriers;
   uint64_t policy;
@@ -133,13 +115,13 @@ struct WeightRing {
 
   NYBBLE_DEVICE int stage_bytes() const { return kStageChunks * decoder.chunk_bytes(); }
 
-  NYBBLE_DEVICE void fill(int stage) {
+  template <class MatrixOf>
+  NYBBLE_DEVICE void fill(int stage, const MatrixOf& matrix_of) {
     if (run_bytes == 0) {
       if (next.left == 0) return;
       const PackedShape& shape = operands.product.weights;
       const int run = next.run(shape.chunks);
-      from = operands.panel(tokens.matrix(next.group), next.panel) +
-             next.chunk * decoder.chunk_bytes();
+      from = operands.panel(matrix_of(next.group), next.panel) + next.chunk * decoder.chunk_bytes();
       run_bytes = run * decoder.chunk_bytes();
       next.finish_run(run, shape.panels);
     }
@@ -156,7 +138,7 @@ struct WeightRing {
 template <int kTokenTiles, class Decoder>
 NYBBLE_DEVICE void multiply_chunk(const Decoder& decoder, const typename Decoder::Loaded& loaded,
                                   const uint32_t (&x)[kTokenTiles], int x_offset,
-                                  float (&sums)[2][4]) {
+                                  SumOf<Decoder::kMma> (&sums)[2][4]) {
 #pragma unroll
   for (int step = 0; step < kChunkSteps; step += 2) {
     Fragment a[2];
@@ -166,103 +148,116 @@ NYBBLE_DEVICE void multiply_chunk(const Decoder& decoder, const typename Decoder
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       uint32_t b[4];
       load_matrices(b, x[tile] + x_offset + step * 32);
-      mma_bf16(sums[tile], a[0], b[0], b[1]);
+      mma<Decoder::kMma>(sums[tile], a[0], b[0], b[1]);
       // A single tile has two chains of sums, to hide the latency of a product.
-      mma_bf16(sums[kTokenTiles == 1 ? 1 : tile], a[1], b[2], b[3]);
+      mma<Decoder::kMma>(sums[kTokenTiles == 1 ? 1 : tile], a[1], b[2], b[3]);
     }
   }
 }
 
-// The registers leave room for a second block, so that the next kernel can start beside this one.
+// With one tile of tokens, the registers leave room for the next kernel to start beside this one.
 template <class Decoder, Role kRole, int kTokenTiles>
-__global__ __launch_bounds__(kThreads,
-                             2) void stream_kernel(const __grid_constant__ StreamArgs args,
-                                                   const __grid_constant__ Decoder decoder) {
-  using Tokens = std::conditional_t<kRole == Role::linear, AllTokens, RoutedTokens>;
-  using Ring = WeightRing<Decoder, Tokens>;
+__global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_kernel(
+    const __grid_constant__ StreamArgs args, const __grid_constant__ Decoder decoder) {
+  using Ring = WeightRing<Decoder>;
+  constexpr bool kRouted = kRole != Role::linear;
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ uint64_t barriers[kStreamWarps][kStreamMaxStages];
+  __shared__ __align__(16) Routes routes;
+  static_assert(sizeof barriers + sizeof routes + 128 <= kStreamStaticBytes);
   const ProductArgs& operands = args.operands;
   const PackedShape& shape = operands.product.weights;
   const int stages = operands.product.stages;
-  const int warp = held(threadIdx.x / kWarpThreads);
-  const int lane = threadIdx.x % kWarpThreads;
+  const int top_k = args.router.op.top_k;
+  const int warp = held(warp_index());
+  const int lane = lane_index();
   if (kRole != Role::first_product) let_next_kernel_start();
 
   auto* partial_sums = reinterpret_cast<float4(*)[kTokenTiles][kWarpThreads]>(shared);
   const uint32_t rings = shared_address(shared) + stream_partial_bytes(kTokenTiles * 8);
   const int ring_bytes = stages * Ring::kStageChunks * decoder.chunk_bytes();
   const uint32_t staged_x = rings + kStreamWarps * ring_bytes;
-  Tokens tokens(args);
-  Ring ring{operands,
-            decoder,
-            tokens,
-            held(rings + warp * ring_bytes),
-            held(shared_address(barriers[warp])),
-            cache_policy(gridDim.y == 1)};
+  Ring ring{operands, decoder, held(rings + warp * ring_bytes),
+            held(shared_address(barriers[warp])), cache_policy(gridDim.y == 1)};
   if (lane < stages) init_barrier(ring.barriers + 8 * lane, 1);
   fence_async_proxy();
   __syncwarp();
 
-  // Right for a linear layer and for one token; else a guess, which routing may overturn.
-  const int pairs = kRole == Role::linear ? 1 : args.tokens * args.router.top_k;
-  StreamShare share = args.schedule.share(pairs, blockIdx.x);
+  // A linear layer's block takes a run of the tokens, which are one group.
+  const int first_token = kRouted ? 0 : blockIdx.y * operands.product.block_tokens;
+  const int tokens = min(operands.product.block_tokens, args.tokens - first_token);
+  const auto matrix_of = [&](int group) { return kRouted ? routes.group_experts[group] : 0; };
+  const auto output_row = [&](int group, int token) {
+    return kRouted ? routes.pairs[group][token] : token < tokens ? first_token + token : -1;
+  };
+  const auto stage_tokens = [&] {
+    stage_rows(operands, tokens, staged_x, [&](int token) { return first_token + token; });
+  };
+
+  // For several routed tokens this is only a guess.
+  StreamShare share = args.schedule.share(kRouted ? top_k : 1, blockIdx.x);
   StreamCursor cursor = args.schedule.start(share, warp);
-  if constexpr (kRole != Role::linear) {
-    if (kRole == Role::first_product) {
-      // The second product reads the logits at once, so it must not start before they exist.
-      wait_for_previous_kernel();
-      STAMP(1)
-      if (operands.product.knob == 0) let_next_kernel_start();
+  cursor = {held(cursor.group), held(cursor.panel), held(cursor.chunk), held(cursor.left)};
+  // The second product starts to fill its rings about when the first has asked for its last
+  // weights.
+  const int chunks_at_handover = (stages + 1) * Ring::kStageChunks;
+  const TokenRouter route(args.router, warp);
+  int* chosen = routes.pair_experts + warp * top_k;
+  if constexpr (kRouted) {
+    routes.clear();
+    // The first product rehearses on stale logits, which brings the code and its constants into the
+    // caches. The second reads them at once, so it must not start before they exist.
+#pragma unroll 1
+    for (int pass = kRole == Role::first_product ? 0 : 1; pass < 2; ++pass) {
+      if (kRole == Role::first_product && pass == 1) {
+        wait_for_previous_kernel();
+        if (tokens == 1 && cursor.left <= chunks_at_handover) let_next_kernel_start();
+      }
+      if (warp < tokens) route.choose<kStreamMaxExperts>(chosen);
     }
-    int* chosen = tokens.tables.pair_experts + warp * args.router.top_k;
-    if (warp < args.tokens) choose_experts<kStreamMaxExperts>(args.router, warp, lane, chosen);
-    if (kRole == Role::first_product) stage_rows(operands, 0, (1U << args.tokens) - 1, staged_x);
-    if (kRole == Role::second_product && blockIdx.x == 0 && warp < args.tokens) {
-      weigh_experts(args.router, warp, lane, chosen);
-    }
+    if (warp < tokens) routes.add_token(tokens, top_k, warp, lane);
+    if (kRole == Role::first_product) stage_tokens();
     __syncthreads();
-    STAMP(2)
-    if (const int groups = tokens.find_groups(args, lane); groups != pairs) {
-      share = args.schedule.share(groups, blockIdx.x);
+    if (tokens > 1) {
+      share = args.schedule.share(routes.form_groups(tokens, top_k, warp, lane), blockIdx.x);
       cursor = args.schedule.start(share, warp);
     }
   }
   ring.next = cursor;
 #pragma unroll 1
-  for (int stage = 0; stage < stages; ++stage) ring.fill(stage);
-  STAMP(3)
+  for (int stage = 0; stage < stages; ++stage) ring.fill(stage, matrix_of);
+
+  // The shares weigh either the first product's sums or, in the next kernel, the second's.
+  const bool weighs = kRole == Role::first_product && args.router.op.weigh_inputs;
+  if (warp < tokens && (weighs || (kRole == Role::second_product && blockIdx.x + 1 == gridDim.x))) {
+    const float own = route.share(chosen);
+    if (lane < top_k)
+      (weighs ? routes.pair_shares : args.router.pair_shares)[warp * top_k + lane] = own;
+  }
   RowTerms terms;
   const auto load_terms = [&] {
     if (cursor.left == 0 || cursor.chunk != 0) return;
-    terms.load(operands, tokens.matrix(cursor.group), cursor.panel, lane / 4);
+    terms.load(operands, matrix_of(cursor.group), cursor.panel, lane / 4);
   };
   load_terms();
   const int continuers = __popc(__ballot_sync(
       kAllLanes, lane > warp && lane < kStreamWarps && args.schedule.continues(share, warp, lane)));
 
-  if constexpr (kRole == Role::linear) {
-    wait_for_previous_kernel();
-    STAMP(1)
-    stage_rows(operands, tokens.first, (1U << tokens.count) - 1, staged_x);
-  } else {
-    const uint32_t own_pairs =
-        __ballot_sync(kAllLanes, args.schedule.has_group(share, tokens.own_group));
-    if (warp == 0 && tokens.own_group >= 0) {
-      const int token = lane / args.router.top_k;
-      tokens.tables.output_rows[tokens.own_group][token] = lane;
-      tokens.tables.staged_rows[tokens.own_group][token] =
-          kRole == Role::first_product ? token : __popc(own_pairs & ((1U << lane) - 1));
-    }
-    if (kRole == Role::second_product) {
-      wait_for_previous_kernel();
-      STAMP(1)
-      stage_rows(operands, 0, own_pairs, staged_x);
+  // The second product stages its two groups' rows, by token. With one expert a token, they differ.
+  const int first_group = args.schedule.group_of(share.first_panel);
+  const int group_rows = kRole == Role::second_product && top_k > 1 ? tokens : 0;
+  if (kRole != Role::first_product) wait_for_previous_kernel();
+  if (kRole == Role::linear) stage_tokens();
+  if (kRole == Role::second_product && share.first_panel < share.end_panel) {
+#pragma unroll 1
+    for (int group = first_group; group <= args.schedule.group_of(share.end_panel - 1); ++group) {
+      const int offset = (group - first_group) * group_rows * staged_row_bytes(shape.chunks);
+      stage_rows(operands, tokens, staged_x + offset,
+                 [&](int token) { return output_row(group, token); });
     }
   }
   wait_for_async_copies<0>();
   __syncthreads();
-  STAMP(4)
 
   RingPosition position;
   while (true) {
@@ -270,52 +265,44 @@ __global__ __launch_bounds__(kThreads,
     uint32_t x[kTokenTiles];
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      const int row = tokens.staged_row(cursor.group, tile * 8 + lane % 8);
-      x[tile] = staged_x + row * staged_row_bytes(shape.chunks) + cursor.chunk * kChunkColumns * 2 +
-                lane / 8 * 16;
+      // The sums of a token that is absent come from whatever is there, and are dropped.
+      const int row =
+          (cursor.group - first_group) * group_rows + min(tile * 8 + lane % 8, tokens - 1);
+      x[tile] = staged_x + row * staged_row_bytes(shape.chunks) + cursor.chunk * kChunkInputBytes +
+                lane / 8 * kPieceBytes;
     }
 
-    float sums[2][4] = {};
+    SumOf<Decoder::kMma> sums[2][4] = {};
 #pragma unroll 1
     for (int left = run; left > 0; left -= Ring::kStageChunks) {
-      if (kRole == Role::first_product && cursor.left - run + left <= operands.product.knob)
+      if (kRole == Role::first_product && cursor.left - run + left <= chunks_at_handover) {
         let_next_kernel_start();
+      }
       wait_for_phase(ring.barriers + 8 * position.stage, position.parity);
       const std::byte* stage = shared_pointer(ring.memory + position.stage * ring.stage_bytes());
-#if PRELOAD
-      typename Decoder::Loaded loaded[Ring::kStageChunks];
-#pragma unroll
-      for (int i = 0; i < Ring::kStageChunks; ++i) {
-        loaded[i] = decoder.load(stage + i * decoder.chunk_bytes(), lane);
-      }
-      __syncwarp();
-      ring.fill(position.stage);
-#pragma unroll
-      for (int i = 0; i < Ring::kStageChunks; ++i) {
-        if (i > 0 && i >= left) break;
-        multiply_chunk(decoder, loaded[i], x, i * kChunkColumns * 2, sums);
-      }
-#else
-      auto loaded = decoder.load(stage, lane);
+      // Loading a chunk ahead hides its latency, where there are registers for it.
+      constexpr bool kAhead = sizeof(typename Decoder::Loaded) * Ring::kStageChunks <= 96;
+      const auto load = [&](int i) {
+        return decoder.load(stage + i * decoder.chunk_bytes(), lane);
+      };
+      auto loaded = load(0);
 #pragma unroll
       for (int i = 0; i < Ring::kStageChunks; ++i) {
         if (i > 0 && i >= left) break;
-        const auto current = loaded;
-        if (i + 1 < Ring::kStageChunks) {
-          loaded = decoder.load(stage + (i + 1) * decoder.chunk_bytes(), lane);
-        }
-        multiply_chunk(decoder, current, x, i * kChunkColumns * 2, sums);
+        const auto current = kAhead || i == 0 ? loaded : load(i);
+        if (kAhead && i + 1 < Ring::kStageChunks) loaded = load(i + 1);
+        multiply_chunk(decoder, current, x, i * kChunkInputBytes, sums);
       }
       __syncwarp();
-      ring.fill(position.stage);
-#endif
+      ring.fill(position.stage, matrix_of);
       position.advance(stages);
 #pragma unroll
-      for (uint32_t& address : x) address += Ring::kStageChunks * kChunkColumns * 2;
+      for (uint32_t& address : x) address += Ring::kStageChunks * kChunkInputBytes;
     }
-    if (kTokenTiles == 1) {
+    float values[kTokenTiles][4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[0][i] += sums[1][i];
+    for (int i = 0; i < kTokenTiles * 4; ++i) {
+      values[i / 4][i % 4] = kTokenTiles == 1 ? sums[0][i] + sums[1][i] : sums[i / 4][i % 4];
     }
 
     const bool owner = cursor.chunk == 0 && run > 0;
@@ -323,47 +310,51 @@ __global__ __launch_bounds__(kThreads,
     if (!owner) {
 #pragma unroll
       for (int tile = 0; tile < kTokenTiles; ++tile) {
-        partial_sums[warp][tile][lane] = {sums[tile][0], sums[tile][1], sums[tile][2],
-                                          sums[tile][3]};
+        const float* own = values[tile];
+        partial_sums[warp][tile][lane] = {own[0], own[1], own[2], own[3]};
       }
     }
     if (last) {
-      STAMP(6)
       __syncthreads();
 #pragma unroll 1
       for (int other = warp + 1; owner && other <= warp + continuers; ++other) {
 #pragma unroll
         for (int tile = 0; tile < kTokenTiles; ++tile) {
           const float4 more = partial_sums[other][tile][lane];
-          sums[tile][0] += more.x;
-          sums[tile][1] += more.y;
-          sums[tile][2] += more.z;
-          sums[tile][3] += more.w;
+          values[tile][0] += more.x;
+          values[tile][1] += more.y;
+          values[tile][2] += more.z;
+          values[tile][3] += more.w;
         }
       }
     }
     if (owner) {
-      float values[kTokenTiles][4];
-#pragma unroll
-      for (int tile = 0; tile < kTokenTiles; ++tile) terms.apply(sums[tile], values[tile]);
-      if (kRole != Role::second_product) activate_tiles(operands.product, values);
+      int rows[kTokenTiles][2];
+      const auto gain = [&](int token, int row) {
+        const int x_row = kRole == Role::first_product ? token : row;
+        const float scale = Decoder::kMma != Mma::bf16 && row >= 0 ? operands.x_scales[x_row] : 1;
+        return weighs && row >= 0 ? scale * routes.pair_shares[row] : scale;
+      };
 #pragma unroll
       for (int tile = 0; tile < kTokenTiles; ++tile) {
         const int token = tile * 8 + lane % 4 * 2;
-        const int rows[2] = {tokens.output_row(cursor.group, token),
-                             tokens.output_row(cursor.group, token + 1)};
-        store_tile(operands, cursor.panel, lane / 4, rows, values[tile]);
+        rows[tile][0] = output_row(cursor.group, token);
+        rows[tile][1] = output_row(cursor.group, token + 1);
+        terms.apply(values[tile], {gain(token, rows[tile][0]), gain(token + 1, rows[tile][1])});
+      }
+      if (kRole != Role::second_product) activate_tiles(operands.product, values);
+#pragma unroll
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        store_tile(operands, cursor.panel, lane / 4, rows[tile], values[tile]);
       }
     }
-    if (last) {
-      STAMP(7) break;
-    }
+    if (last) break;
     cursor.finish_run(run, shape.panels);
     load_terms();
   }
 }
 
-template <Role kRole, int kTokenTiles>
+template <Role kRole>
 void launch_stream(const ProductArgs& operands, int tokens, const Router& router, Stream stream) {
   const Product& product = operands.product;
   const StreamArgs args{
@@ -372,25 +363,27 @@ void launch_stream(const ProductArgs& operands, int tokens, const Router& router
       router, tokens};
   const LaunchShape shape{dim3(product.blocks, ceil_div(tokens, product.block_tokens)), kThreads,
                           product.shared_bytes};
-  with_decoder(product.weights.encoding, [&]<class Decoder>(Decoder decoder) {
-    launch(stream_kernel<Decoder, kRole, kTokenTiles>, shape, stream, args, decoder);
+  with_decoder(product.weights.encoding, product.weights.mma, [&]<class Decoder>(Decoder decoder) {
+    launch(product.block_tokens <= 8 ? stream_kernel<Decoder, kRole, 1>
+                                     : stream_kernel<Decoder, kRole, 2>,
+           shape, stream, args, decoder);
   });
 }
 
 }  // namespace
 
 void stream_linear(const ProductArgs& args, int tokens, Stream stream) {
-  if (args.product.block_tokens <= 8) {
-    launch_stream<Role::linear, 1>(args, tokens, {}, stream);
-  } else {
-    launch_stream<Role::linear, 2>(args, tokens, {}, stream);
-  }
+  launch_stream<Role::linear>(args, tokens, {}, stream);
 }
 
-void stream_experts(const ProductArgs& first, const ProductArgs& second, int tokens,
-                    const Router& router, Stream stream) {
-  launch_stream<Role::first_product, 1>(first, tokens, router, stream);
-  launch_stream<Role::second_product, 1>(second, tokens, router, stream);
+void stream_first_product(const ProductArgs& args, int tokens, const Router& router,
+                          Stream stream) {
+  launch_stream<Role::first_product>(args, tokens, router, stream);
+}
+
+void stream_second_product(const ProductArgs& args, int tokens, const Router& router,
+                           Stream stream) {
+  launch_stream<Role::second_product>(args, tokens, router, stream);
 }
 
 }  // namespace nybble::cuda

@@ -8,6 +8,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/hopper.cuh"
 #include "backends/cuda/matmul/kernels.cuh"
+#include "backends/cuda/matmul/tensor_cores.cuh"
 
 namespace nybble::cuda {
 namespace {
@@ -16,34 +17,60 @@ constexpr int kGroupThreads = 4 * kWarpThreads;
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = kGroupThreads + kConsumerWarps * kWarpThreads;
 constexpr int kWarpPanels = kTilePanels / kConsumerWarps;
-constexpr int kRowBytes = kChunkColumns * 2;
+static_assert(kWarpPanels == 2, "tile_arrivals counts on it");
+
+constexpr int kSlabs = kTileMaxTokens / kTileTokenStep;
+
+// Calls `run` with std::integral_constant<int, index>, for an index in [kFrom, kTo).
+template <int kFrom, int kTo, class Run>
+NYBBLE_DEVICE void with_constant(int index, const Run& run) {
+  if constexpr (kTo - kFrom == 1) {
+    run(std::integral_constant<int, kFrom>{});
+  } else if (index < (kFrom + kTo) / 2) {
+    with_constant<kFrom, (kFrom + kTo) / 2>(index, run);
+  } else {
+    with_constant<(kFrom + kTo) / 2, kTo>(index, run);
+  }
+}
 
 struct TiledArgs {
   ProductArgs operands;
-  const TokenTile* tiles = nullptr;  // Null for a linear layer.
-  const int* x_rows = nullptr;
-  int tokens = 0;  // Of a linear layer.
+  TileList list;
 };
 
 struct Work {
   TokenTile tile;
+  int tile_index = 0;
   int first_panel = 0;
+  int split = 0;
+
+  NYBBLE_DEVICE int last_slab() const { return held((tile.count - 1) / kTileTokenStep); }
+  NYBBLE_DEVICE int first_chunk(const Product& product) const {
+    return split * product.split_chunks;
+  }
+  NYBBLE_DEVICE int chunks(const Product& product) const {
+    return min(product.split_chunks, product.weights.chunks - first_chunk(product));
+  }
 };
 
 // Calls `run` for each of this block's items, looking one ahead to hide the latency of the list.
+// That is read past L1, which may hold an earlier layer's if this kernel started early.
 template <class Run>
 NYBBLE_DEVICE void for_each_item(const TiledArgs& args, const Run& run) {
   const Product& product = args.operands.product;
-  const int tiles =
-      args.tiles != nullptr ? args.tiles[0].count : ceil_div(args.tokens, product.block_tokens);
+  const TileList& list = args.list;
+  const int tiles = list.tiles != nullptr ? __ldcg(&list.tiles[0].count)
+                                          : ceil_div(list.tokens, product.block_tokens);
   const int row_blocks = ceil_div(product.weights.panels, kTilePanels);
-  const int items = tiles * row_blocks;
+  const int items = tiles * row_blocks * product.splits;
   const auto work_at = [&](int index) {
-    const TileItem item = tile_item(min(index, items - 1), tiles, row_blocks);
-    return Work{args.tiles != nullptr
-                    ? args.tiles[1 + item.tile]
-                    : token_tile(0, 0, args.tokens, product.block_tokens, item.tile),
-                item.row_block * kTilePanels};
+    const TileItem item = tile_item(min(index, items - 1), tiles, row_blocks * product.splits);
+    if (list.tiles == nullptr) {
+      return Work{token_tile(0, 0, list.tokens, product.block_tokens, item.tile), item.tile,
+                  item.row_block % row_blocks * kTilePanels, item.row_block / row_blocks};
+    }
+    const int4 tile = __ldcg(reinterpret_cast<const int4*>(list.tiles + 1 + item.tile));
+    return Work{{tile.x, tile.y, tile.z}, item.tile, item.row_block * kTilePanels};
   };
   Work next = work_at(blockIdx.x);
 #pragma unroll 1
@@ -72,78 +99,94 @@ struct Ring {
   }
 };
 
-NYBBLE_DEVICE void produce(const TiledArgs& args, const Ring& ring, int warp) {
-  constexpr int kPassRows = kGroupThreads / 8;
-  constexpr int kPasses = kTileMaxTokens / kPassRows;
-  constexpr int kPanels = kTilePanels / 4;  // Per warp.
+// Each thread copies one piece of one token's row in each slab of 16, and each warp four panels.
+// The producers take their issue slots from the decoders, so this loop too is fitted to the tile.
+template <int kTileSlabs>
+NYBBLE_DEVICE void fetch_tile(const TiledArgs& args, const Work& work, const Ring& ring, int warp,
+                              RingPosition& position) {
+  constexpr int kPanels = kTilePanels / 4;
   const ProductArgs& operands = args.operands;
-  const PackedShape& shape = operands.product.weights;
+  const Product& product = operands.product;
+  const TokenTile& tile = work.tile;
   const int piece = threadIdx.x % 8;
   const int row = threadIdx.x / 8;
-  const uint32_t swizzled = row * kRowBytes + (piece ^ row % 8) * 16;
-  const uint32_t x_row_bytes = operands.x_columns() * 2;
+  const int first_chunk = work.first_chunk(product);
+  const int first_byte = first_chunk * kChunkInputBytes + piece * kPieceBytes;
 
+  const std::byte* x[kTileSlabs];
+#pragma unroll
+  for (int slab = 0; slab < kTileSlabs; ++slab) {
+    const int index = tile.first + min(row + slab * kTileTokenStep, tile.count - 1);
+    const int x_row = args.list.x_rows != nullptr ? args.list.x_rows[index] : index;
+    x[slab] = operands.x + int64_t{x_row} * product.x_row_bytes + first_byte;
+  }
+  // Rows past the tile's end keep what they held: no other token's sums depend on them.
+  const bool has_last_row = row + (kTileSlabs - 1) * kTileTokenStep < tile.count;
+  int x_bytes_left = product.x_row_bytes - first_byte;
+
+  const int first_panel = held(work.first_panel) + warp * kPanels;
+  const int panels = min(max(product.weights.panels - first_panel, 0), kPanels);
+  const std::byte* weights = operands.panel(held(tile.matrix), first_panel) +
+                             held(first_chunk) * product.weights.chunk_bytes;
+  // A tile that is far from full is most likely its expert's only one.
+  const uint64_t policy =
+      cache_policy(args.list.tiles != nullptr && kTileSlabs * kTileTokenStep < kTileMaxTokens / 2);
+  if (args.list.awaited_arrivals > 0) {
+    wait_for_count(&args.list.tiles[1 + work.tile_index].arrivals, args.list.awaited_arrivals);
+  }
+
+#pragma unroll 1
+  for (int left = held(work.chunks(product)); left > 0; left -= ring.stage_chunks) {
+    const int chunks = min(ring.stage_chunks, left);
+    const int bytes = chunks * product.weights.chunk_bytes;
+    const uint32_t full = ring.full(position.stage);
+    wait_for_phase(ring.empty(position.stage), position.parity ^ 1);
+    if (elect_one()) {
+      arrive_expecting(full, panels * bytes);
+#pragma unroll
+      for (int i = 0; i < kPanels; ++i) {
+        if (i >= panels) break;
+        copy_bulk(ring.panel(position.stage, warp * kPanels + i),
+                  weights + i * product.weights.panel_bytes, bytes, full, policy);
+      }
+    }
+    weights += bytes;
+
+    uint32_t to = ring.x(position.stage) + row * kChunkInputBytes + (piece ^ row % 8) * kPieceBytes;
+#pragma unroll 1
+    for (int i = 0; i < chunks; ++i, to += ring.x_chunk_bytes, x_bytes_left -= kChunkInputBytes) {
+#pragma unroll
+      for (int slab = 0; slab < kTileSlabs; ++slab) {
+        if (slab + 1 < kTileSlabs || has_last_row) {
+          copy_async_16(to + slab * kTileTokenStep * kChunkInputBytes, x[slab], x_bytes_left > 0);
+        }
+        x[slab] += kChunkInputBytes;
+      }
+    }
+    arrive_after_async_copies(full);
+    position.advance(ring.stages);
+  }
+}
+
+NYBBLE_DEVICE void produce(const TiledArgs& args, const Ring& ring, int warp) {
   RingPosition position;
   for_each_item(args, [&](const Work& work) {
-    const TokenTile& tile = work.tile;
-    uint32_t x_rows[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int index = tile.first + min(row + pass * kPassRows, tile.count - 1);
-      x_rows[pass] = args.x_rows != nullptr ? args.x_rows[index] : index;
-    }
-    const int first_panel = work.first_panel + warp * kPanels;
-    const int panels = min(max(shape.panels - first_panel, 0), kPanels);
-    const std::byte* weights = operands.panel(tile.matrix, first_panel);
-    // A tile that is not full is most likely its expert's only one.
-    const uint64_t policy =
-        cache_policy(args.tiles != nullptr && tile.count * 2 <= operands.product.block_tokens);
-
-#pragma unroll 1
-    for (int chunk = 0; chunk < shape.chunks; chunk += ring.stage_chunks) {
-      const int chunks = min(ring.stage_chunks, shape.chunks - chunk);
-      const int stage = position.stage;
-      wait_for_phase(ring.empty(stage), position.parity ^ 1);
-      if (elect_one()) {
-        const int bytes = chunks * shape.chunk_bytes;
-        arrive_expecting(ring.full(stage), panels * bytes);
-#pragma unroll
-        for (int i = 0; i < kPanels; ++i) {
-          if (i >= panels) break;
-          copy_bulk(ring.panel(stage, warp * kPanels + i),
-                    weights + i * shape.panel_bytes + chunk * shape.chunk_bytes, bytes,
-                    ring.full(stage), policy);
-        }
-      }
-#pragma unroll 1
-      for (int i = 0; i < chunks; ++i) {
-        const int column = (chunk + i) * kChunkColumns + piece * 8;
-        const bool inside = column < operands.x_columns();
-        const auto* from = reinterpret_cast<const std::byte*>(operands.x + (inside ? column : 0));
-        const uint32_t to = ring.x(stage) + i * ring.x_chunk_bytes + swizzled;
-        // Rows past the tile's end keep what they held: no other token's sums depend on them.
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          if (row + pass * kPassRows >= tile.count) continue;
-          copy_async_16(to + pass * kPassRows * kRowBytes,
-                        from + uint64_t{x_rows[pass]} * x_row_bytes, inside);
-        }
-      }
-      arrive_after_async_copies(ring.full(stage));
-      position.advance(ring.stages);
-    }
+    with_constant<0, kSlabs>(work.last_slab(), [&](auto last_slab) {
+      fetch_tile<last_slab + 1>(args, work, ring, warp, position);
+    });
   });
   commit_async_copies();
   wait_for_async_copies<0>();
 }
 
-using Sums = float[kWarpPanels][kTileMaxTokens / 2];
+template <class Decoder>
+using Sums = SumOf<Decoder::kMma>[kWarpPanels][kTileMaxTokens / 2];
 
 // The warpgroups take turns on the tensor cores while the others decode. No product is left running
 // at the end of a round: the compiler would not keep the next round's loads out of its registers.
 template <int kTokens, class Decoder>
 NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int chunks, int warp,
-                                 int lane, RingPosition& position, Sums& sums) {
+                                 int lane, RingPosition& position, Sums<Decoder>& sums) {
 #pragma unroll 1
   do {
     wait_for_phase(ring.full(position.stage), position.parity);
@@ -167,7 +210,7 @@ NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int c
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < kChunkSteps; ++step) {
-          wgmma_bf16<kTokens>(sums[i], a[step], advance_tile(x, 32 * step));
+          wgmma<Decoder::kMma, kTokens>(sums[i], a[step], advance_tile(x, 32 * step));
         }
         wgmma_commit();
       }
@@ -180,28 +223,23 @@ NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int c
   } while (chunks > 0);
 }
 
-// Calls `run` with std::integral_constant<int, index>, for an index in [kFrom, kTo).
-template <int kFrom, int kTo, class Run>
-NYBBLE_DEVICE void with_constant(int index, const Run& run) {
-  if constexpr (kTo - kFrom == 1) {
-    run(std::integral_constant<int, kFrom>{});
-  } else if (index < (kFrom + kTo) / 2) {
-    with_constant<kFrom, (kFrom + kTo) / 2>(index, run);
-  } else {
-    with_constant<(kFrom + kTo) / 2, kTo>(index, run);
-  }
-}
-
-constexpr int kSlabs = kTileMaxTokens / kTileTokenStep;
 using Slab = float[2 * kWarpPanels][4];  // The tiles of both panels for 8 tokens, then for 8 more.
-using Slabs = Slab[kSlabs];
+template <class Sum>
+using Slabs = Sum[kSlabs][2 * kWarpPanels][4];
 // A warp turns 16 tokens by 32 features here. The odd 16 bytes spread the rows over the banks.
 constexpr int kTurnRowBytes = kWarpPanels * kPanelRows * 2 + 16;
-using TurnBuffer = std::byte[kTileTokenStep][kTurnRowBytes];
+
+struct alignas(16) WarpScratch {
+  std::byte turn[kTileTokenStep][kTurnRowBytes];
+  float gains[kTileMaxTokens];
+};
 
 // Finishes and stores a warp's sums, 16 tokens at a time.
+template <class Sum>
 NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, int first_panel,
-                              const Slabs& slabs, TurnBuffer& turn, int lane) {
+                              const RowTerms (&terms)[kWarpPanels], const Slabs<Sum>& slabs,
+                              WarpScratch& scratch, int lane) {
+  auto& turn = scratch.turn;
   const bool gated = args.product.gated;
   const bool wide = args.out_dtype == DType::bf16 && args.out_columns % 8 == 0;
 #pragma unroll 1
@@ -211,6 +249,11 @@ NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, in
 #pragma unroll
       for (int i = 0; i < 8 * kWarpPanels; ++i) values[i / 4][i % 4] = slabs[slab][i / 4][i % 4];
     });
+#pragma unroll
+    for (int i = 0; i < 2 * kWarpPanels; ++i) {
+      const float* gains = &scratch.gains[first + i / kWarpPanels * 8 + lane % 4 * 2];
+      terms[i % kWarpPanels].apply(values[i], *reinterpret_cast<const float2*>(gains));
+    }
     activate_tiles(args.product, values);
 
     if (!wide) {
@@ -254,8 +297,8 @@ NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, in
 template <class Decoder>
 NYBBLE_DEVICE void consume(const TiledArgs& args, const Decoder& decoder, const Ring& ring,
                            int warp) {
-  __shared__ __align__(16) TurnBuffer turn[kConsumerWarps];
-  static_assert(sizeof turn + 1024 <= kTiledStaticBytes);
+  __shared__ WarpScratch scratch[kConsumerWarps];
+  static_assert(sizeof scratch + 512 <= kTiledStaticBytes);
   const ProductArgs& operands = args.operands;
   const PackedShape& shape = operands.product.weights;
   const int lane = threadIdx.x % kWarpThreads;
@@ -268,20 +311,38 @@ NYBBLE_DEVICE void consume(const TiledArgs& args, const Decoder& decoder, const 
     for (int i = 0; i < kWarpPanels; ++i) {
       terms[i].load(operands, work.tile.matrix, min(first_panel + i, shape.panels - 1), lane / 4);
     }
-    const int last_slab = held((work.tile.count - 1) / kTileTokenStep);
-    // Each main loop needs sums of its own, or the compiler serialises its products.
-    Slabs slabs = {};
-    with_constant<0, kSlabs>(last_slab, [&](auto slab) {
-      Sums sums = {};
-      multiply_tile<(slab + 1) * kTileTokenStep>(decoder, ring, shape.chunks, warp, lane, position,
-                                                 sums);
+    float gains[kTileMaxTokens / kWarpThreads];
 #pragma unroll
-      for (int i = 0; i < 2 * kWarpPanels * (slab + 1); ++i) {
-        terms[i % kWarpPanels].apply(&sums[i % kWarpPanels][i / kWarpPanels * 4],
-                                     slabs[i / (2 * kWarpPanels)][i % (2 * kWarpPanels)]);
+    for (int i = 0; i < kTileMaxTokens / kWarpThreads; ++i) {
+      const int token = i * kWarpThreads + lane;
+      const bool scaled = operands.x_scales != nullptr && token < work.tile.count;
+      gains[i] = scaled ? operands.x_scales[work.tile.first + token] : 1;
+    }
+
+    // Each main loop needs sums of its own, or the compiler serialises its products.
+    Slabs<SumOf<Decoder::kMma>> slabs = {};
+    with_constant<0, kSlabs>(work.last_slab(), [&](auto last_slab) {
+      Sums<Decoder> sums = {};
+      multiply_tile<(last_slab + 1) * kTileTokenStep>(
+          decoder, ring, held(work.chunks(operands.product)), warp, lane, position, sums);
+#pragma unroll
+      for (int i = 0; i < 16 * (last_slab + 1); ++i) {
+        slabs[i / 16][i / 4 % 4][i % 4] = sums[i / 4 % 2][i / 8 * 4 + i % 4];
       }
     });
-    store_sums(operands, work.tile, first_panel, slabs, turn[warp], lane);
+
+#pragma unroll
+    for (int i = 0; i < kTileMaxTokens / kWarpThreads; ++i) {
+      scratch[warp].gains[i * kWarpThreads + lane] = gains[i];
+    }
+    __syncwarp();
+    TokenTile outputs = work.tile;
+    outputs.first += work.split * args.list.tokens;
+    store_sums(operands, outputs, first_panel, terms, slabs, scratch[warp], lane);
+    __syncwarp();
+    if (args.list.counts_arrivals && lane == 0) {
+      count_released(&args.list.tiles[1 + work.tile_index].arrivals);
+    }
   });
 }
 
@@ -297,11 +358,10 @@ __global__ __launch_bounds__(kThreads, 1) void tiled_kernel(const __grid_constan
                   .stage_chunks = product.stage_chunks,
                   .stage_bytes = tiled_stage_bytes(decoder.chunk_bytes(), product.block_tokens,
                                                    product.stage_chunks),
-                  .x_chunk_bytes = product.block_tokens * kRowBytes,
+                  .x_chunk_bytes = product.block_tokens * kChunkInputBytes,
                   .panel_bytes = product.stage_chunks * decoder.chunk_bytes()};
   const int warp = held(threadIdx.x / kWarpThreads);
 
-  let_next_kernel_start();
   if (threadIdx.x < ring.stages) {
     // Each producer thread arrives with its activations, and each of their warps with its weights.
     init_barrier(ring.full(threadIdx.x), kGroupThreads + 4);
@@ -309,34 +369,30 @@ __global__ __launch_bounds__(kThreads, 1) void tiled_kernel(const __grid_constan
     fence_async_proxy();
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  // An overlapped second product reads the list of tiles at once, so the first lets it start only
+  // once that exists. All blocks of the first are running by then, so no wait is on one that is
+  // not.
+  if (args.list.awaited_arrivals == 0) wait_for_previous_kernel();
+  let_next_kernel_start();
 
   if (warp < 4) {
-    release_registers<kWarpPanels == 1 ? 32 : 56>();
+    release_registers<72>();
     produce(args, ring, warp);
+    wait_for_previous_kernel();
   } else {
-    claim_registers<kWarpPanels == 1 ? 112 : 224>();
+    claim_registers<216>();
     consume(args, decoder, ring, warp - 4);
   }
 }
 
-void launch_tiled(const TiledArgs& args, Stream stream) {
-  const Product& product = args.operands.product;
-  with_decoder(product.weights.encoding, [&]<class Decoder>(Decoder decoder) {
-    launch(tiled_kernel<Decoder>, {product.blocks, kThreads, product.shared_bytes}, stream, args,
-           decoder);
-  });
-}
-
 }  // namespace
 
-void tiled_linear(const ProductArgs& args, int tokens, Stream stream) {
-  launch_tiled({.operands = args, .tokens = tokens}, stream);
-}
-
-void tiled_experts(const ProductArgs& args, const TokenTile* tiles, const int* x_rows,
-                   Stream stream) {
-  launch_tiled({args, tiles, x_rows}, stream);
+void multiply_tiles(const ProductArgs& args, const TileList& list, Stream stream) {
+  const Product& product = args.product;
+  with_decoder(product.weights.encoding, product.weights.mma, [&]<class Decoder>(Decoder decoder) {
+    launch(tiled_kernel<Decoder>, {product.blocks, kThreads, product.shared_bytes}, stream,
+           {args, list}, decoder);
+  });
 }
 
 }  // namespace nybble::cuda

@@ -38,15 +38,6 @@ Plan plan_map(const Problem& problem, const Sizes& sizes) {
                    text("{} blocks of {} threads", sizes.map.blocks, MapSizes::kThreads), sizes);
 }
 
-// Few rows want the shortest chain of loads, and many want several blocks on each processor.
-TeamSizes teams_for(const Problem& problem) {
-  const Operand& x = problem.inputs[0];
-  const int most = x.rows() <= problem.device.processors ? kMostTeamThreads : kMostTeamThreads / 4;
-  const auto octets = std::min<uint64_t>(ceil_div(x.columns(), kOctet), most);
-  const auto team_threads = static_cast<int>(std::bit_ceil(octets));
-  return {x.rows(), x.columns(), team_threads, std::max(team_threads, kFewestBlockThreads)};
-}
-
 template <class Sizes>
 Plan plan_teams(const Problem& problem, const Sizes& sizes) {
   return make_plan(streaming_microseconds(problem),
@@ -132,13 +123,14 @@ PlanOrRejection plan_rms_norm(const Problem& problem) {
   for (const int input : {RmsNormOp::kX, RmsNormOp::kResidual}) {
     if (auto rejection = reject_unless_bf16(problem, input)) return *rejection;
   }
-  return plan_teams(problem, NormSizes{teams_for(problem), problem.node.as<RmsNormOp>().epsilon});
+  return plan_teams(problem, NormSizes{teams_for(problem.inputs[0], problem.device),
+                                       problem.node.as<RmsNormOp>().epsilon});
 }
 
 PlanOrRejection plan_quantize(const Problem& problem) {
   const Operand& x = problem.inputs[0];
-  return plan_teams(problem,
-                    QuantizeSizes{teams_for(problem), problem.node.as<QuantizeOp>(), x.dtype});
+  return plan_teams(problem, QuantizeSizes{teams_for(problem.inputs[0], problem.device),
+                                           problem.node.as<QuantizeOp>(), x.dtype});
 }
 
 PlanOrRejection plan_sample(const Problem& problem) {
@@ -162,6 +154,14 @@ PlanOrRejection plan_sample(const Problem& problem) {
 }
 
 }  // namespace
+
+// Few rows want the shortest chain of loads, and many want several blocks on each processor.
+TeamSizes teams_for(const Operand& x, const Device& device) {
+  const int most = x.rows() <= device.processors ? kMostTeamThreads : kMostTeamThreads / 4;
+  const auto octets = std::min<uint64_t>(ceil_div(x.columns(), kOctet), most);
+  const auto team_threads = static_cast<int>(std::bit_ceil(octets));
+  return {x.rows(), x.columns(), team_threads, std::max(team_threads, kFewestBlockThreads)};
+}
 
 std::vector<KernelEntry> small_op_kernels() {
   return {{"cuda.activate", ActivateOp::kName, plan_activate},

@@ -3,6 +3,7 @@
 #include "backends/cuda/families.h"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ops/octet.cuh"
+#include "backends/cuda/ops/rowwise.h"
 #include "backends/cuda/warp.cuh"
 #include "formats/block_codec.h"
 #include "graph/ops/rms_norm.h"
@@ -162,12 +163,16 @@ auto* quantize_kernel_for(Format format) {
 }
 
 void launch_quantize(const Plan& plan, const LaunchArgs& args) {
-  const auto sizes = plan.parameters<QuantizeSizes>();
-  launch(quantize_kernel_for(sizes.op.format), shape_of(sizes.teams), args.stream, sizes,
-         args.inputs[0], args.outputs[0]);
+  fake_quantize_rows(plan.parameters<QuantizeSizes>(), args.inputs[0], args.outputs[0],
+                     args.stream);
 }
 
 }  // namespace
+
+void fake_quantize_rows(const QuantizeSizes& sizes, const void* input, void* output,
+                        Stream stream) {
+  launch(quantize_kernel_for(sizes.op.format), shape_of(sizes.teams), stream, sizes, input, output);
+}
 
 std::vector<NamedLaunch> rowwise_launches() {
   return {{"cuda.quantize", launch_quantize}, {"cuda.rms_norm", launch_rms_norm}};

@@ -9,6 +9,7 @@
 #include "graph/ops/rope.h"
 #include "nybble/options.h"
 #include "nybble/tensor.h"
+#include "runtime/kernel.h"
 
 namespace nybble::cuda {
 
@@ -77,6 +78,8 @@ struct TeamSizes {
 
   int64_t blocks() const { return (rows * team_threads + block_threads - 1) / block_threads; }
 };
+
+TeamSizes teams_for(const Operand& x, const Device& device);
 
 struct NormSizes {
   TeamSizes teams;

@@ -1,0 +1,182 @@
+#include "backends/cuda/matmul/fit.h"
+
+#include <cmath>
+#include <limits>
+
+#include "backends/cuda/matmul/schedule.h"
+#include "core/error.h"
+
+namespace nybble::cuda {
+namespace {
+
+// The cost model, in microseconds, fitted to Hopper.
+constexpr double kStreamLaunch = 2;
+constexpr double kTiledLaunch = 3.5;
+constexpr double kSorting = 2;  // Half of it, for each of the two products.
+constexpr double kAddingSplits = 2;
+constexpr double kProcessorBytesPer = 8e4;  // What one multiprocessor can take in.
+constexpr double kCacheBytesPer = 6e6;
+
+double stream_chunk_microseconds(int tokens) { return tokens > 8 ? 0.024 : 0.0175; }
+double tile_chunk_microseconds(int tokens) { return 0.3 + 0.0032 * tokens; }
+double tile_store_microseconds(int tokens) { return 0.4 + 0.008 * tokens; }
+
+// The matrices that uniform routing is expected to touch.
+double matrices(const Load& load) {
+  const double chance = static_cast<double>(load.top_k) / load.experts;
+  return load.routed() ? load.experts * (1 - std::pow(1 - chance, load.tokens)) : 1;
+}
+
+double read_microseconds(const Product& product, const Load& load, const Device& device) {
+  const double bytes = matrices(load) * product.weights.panels * product.weights.panel_bytes;
+  return bytes / device.bytes_per_second * 1e6;
+}
+
+int stream_stage_bytes(const Product& product) {
+  return kStreamWarps * product.stage_chunks * product.weights.chunk_bytes;
+}
+
+// Sets the grid of a product whose tile and splits are chosen.
+Fit lay_out_tiles(Product& product, const Load& load, const Device& device) {
+  const PackedShape& weights = product.weights;
+  const int rows = static_cast<int>(std::ceil(load.pairs() / matrices(load)));
+  const int tokens =
+      round_up(token_tile(0, 0, rows, product.block_tokens, 0).count, kTileTokenStep);
+  const double items = matrices(load) * ceil_div(rows, product.block_tokens) *
+                       ceil_div(weights.panels, kTilePanels) * product.splits;
+  product.blocks = load.routed() ? device.processors
+                                 : static_cast<int>(std::min<double>(items, device.processors));
+
+  const double chunk_bytes =
+      std::min(weights.panels, kTilePanels) * weights.chunk_bytes + tokens * kChunkInputBytes;
+  const double chunk = std::max(tile_chunk_microseconds(tokens), chunk_bytes / kProcessorBytesPer);
+  const double item = product.split_chunks * chunk + tile_store_microseconds(tokens);
+  const double split_bytes = 8.0 * product.splits * load.tokens * weights.panels * kPanelRows;
+  const double waves = std::ceil(items / product.blocks);
+  return {kTiledLaunch + std::max(read_microseconds(product, load, device), waves * item) +
+              (product.splits > 1 ? kAddingSplits + split_bytes / kCacheBytesPer : 0),
+          waves};
+}
+
+}  // namespace
+
+Fit fit_stream(Product& product, const Load& load, const Device& device) {
+  if (device.architecture < 90) return {.refusal = "needs bulk copies (sm_90 or later)"};
+  if (load.routed() && (load.tokens > kStreamMaxTokens || load.pairs() > kStreamMaxPairs ||
+                        load.experts > kStreamMaxExperts)) {
+    return {.refusal = text("takes at most {} tokens, {} choices in all and {} experts",
+                            kStreamMaxTokens, kStreamMaxPairs, kStreamMaxExperts)};
+  }
+  const PackedShape& weights = product.weights;
+  product.stages = 2;
+  product.stage_chunks = with_decoder(weights.encoding, weights.mma, []<class Decoder>(Decoder) {
+    return stream_stage_chunks(Decoder::Codes::kBits);
+  });
+  const int ring_bytes = product.stages * stream_stage_bytes(product);
+  const int64_t row_bytes = staged_row_bytes(weights.chunks);
+  const int64_t room = device.shared_bytes_per_block - kStreamStaticBytes - ring_bytes;
+
+  int rows = 0;  // Of activations, in shared memory.
+  int token_blocks = 1;
+  if (load.routed()) {
+    // A block's share spans at most two experts, since there are no more of those than blocks.
+    product.block_tokens = load.tokens;
+    product.blocks = std::max(device.processors, std::min(load.pairs(), load.experts));
+    rows = load.row_per_pair && load.top_k > 1 ? 2 * load.tokens : load.tokens;
+  } else {
+    const int64_t most = (room - stream_partial_bytes(kStreamMaxTokens)) / row_bytes;
+    token_blocks = ceil_div(load.tokens, std::clamp<int64_t>(most, 1, kStreamMaxTokens));
+    if (token_blocks > 65535) return {.refusal = "too many tokens for one grid"};
+    rows = product.block_tokens = ceil_div(load.tokens, token_blocks);
+    product.blocks = std::clamp(device.processors / token_blocks, 1, weights.panels);
+  }
+  const int64_t staged_bytes = rows * row_bytes;
+  if (staged_bytes + stream_partial_bytes(product.block_tokens) > room) {
+    return {.refusal = text("{} rows of {} activations do not fit in shared memory", rows,
+                            product.columns)};
+  }
+  product.shared_bytes =
+      static_cast<int>(staged_bytes) + stream_partial_bytes(product.block_tokens) + ring_bytes;
+
+  const double waves = ceil_div(product.blocks * token_blocks, device.processors);
+  const double chunks =
+      std::ceil(matrices(load) * weights.panels / product.blocks) * weights.chunks;
+  const double chunk = std::max(stream_chunk_microseconds(product.block_tokens),
+                                weights.chunk_bytes / kProcessorBytesPer);
+  const double staging = load.routed() ? 0 : 2 * staged_bytes / kProcessorBytesPer;
+  return {kStreamLaunch + waves * staging +
+          std::max(read_microseconds(product, load, device), waves * chunks * chunk)};
+}
+
+// A kernel should start beside the one before it, but two of its own blocks must not share a
+// multiprocessor while another idles, as happens when they start in the gaps that earlier kernels
+// leave. So it claims more than half of the shared memory, unless it fits beside a first product,
+// which leaves it exactly one place on each multiprocessor.
+void size_rings(Product& product, Product* next, const Device& device) {
+  const int half = static_cast<int>(device.shared_bytes_per_block / 2);
+  int64_t room = device.shared_bytes_per_block - kStreamStaticBytes;
+  if (next != nullptr) {
+    const int64_t beside = room - next->shared_bytes - kStreamStaticBytes - 1024;
+    if (product.block_tokens <= 8 && std::max(product.shared_bytes, half) <= beside) {
+      room = beside;
+    } else {
+      size_rings(*next, nullptr, device);
+    }
+  }
+  if (product.shared_bytes + stream_stage_bytes(product) <= room) {
+    ++product.stages;
+    product.shared_bytes += stream_stage_bytes(product);
+  }
+  if (2 * product.blocks > device.processors || product.block_tokens > 1) {
+    product.shared_bytes = std::max(product.shared_bytes, half);
+  }
+}
+
+Fit fit_tiled(Product& product, const Load& load, const Device& device) {
+  if (device.architecture != 90) return {.refusal = "needs wgmma (sm_90)"};
+  const PackedShape& weights = product.weights;
+  const int64_t most_tiles = ceil_div(load.pairs(), kTileTokenStep) + load.experts;
+  if (most_tiles * ceil_div(weights.panels, kTilePanels) > std::numeric_limits<int>::max() / 2) {
+    return {.refusal = "too many tiles for one launch"};
+  }
+  product.stage_chunks = weights.chunk_bytes < 1024 ? 2 : 1;
+  product.split_chunks = weights.chunks;
+
+  Fit best{std::numeric_limits<double>::infinity()};
+  if (load.routed()) {
+    // Both products of a layer walk one list of tiles, which leaves room for skewed routing.
+    const int mean = static_cast<int>(std::ceil(load.pairs() / matrices(load)));
+    product.block_tokens =
+        round_up(std::min({6 * mean, load.tokens, kTileMaxTokens}), kTileTokenStep);
+    best = lay_out_tiles(product, load, device);
+    best.microseconds += kSorting;
+  } else {
+    Product trial = product;
+    for (int splits = 1; splits <= std::min(16, ceil_div(weights.chunks, 4)); ++splits) {
+      trial.split_chunks = ceil_div(weights.chunks, splits);
+      trial.splits = ceil_div(weights.chunks, trial.split_chunks);
+      for (int tokens = kTileTokenStep; tokens <= kTileMaxTokens; tokens += kTileTokenStep) {
+        trial.block_tokens = tokens;
+        if (const Fit fit = lay_out_tiles(trial, load, device);
+            fit.microseconds < best.microseconds) {
+          best = fit;
+          product = trial;
+        }
+      }
+    }
+  }
+  const int stage_bytes =
+      tiled_stage_bytes(weights.chunk_bytes, product.block_tokens, product.stage_chunks);
+  const int64_t room = device.shared_bytes_per_block - kTiledStaticBytes - kSwizzleBytes;
+  product.stages = static_cast<int>(std::min<int64_t>(room / stage_bytes, kTiledMaxStages));
+  if (product.stages < 2) return {.refusal = "two stages do not fit in shared memory"};
+  product.shared_bytes = product.stages * stage_bytes + kSwizzleBytes;
+  return best;
+}
+
+// Part of the last wave is won back, and each tile pays for announcing that it is finished.
+double overlap_gain(const Fit& first) {
+  return 0.3 * first.microseconds / first.waves - 0.4 * first.waves;
+}
+
+}  // namespace nybble::cuda
