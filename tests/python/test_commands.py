@@ -141,6 +141,32 @@ def test_bench_moe_checks_every_cell_and_counts_its_bytes(device):
     assert cell["floor_microseconds"] == pytest.approx(floor)
 
 
+def test_skewed_routing_gives_an_eighth_of_the_experts_half_of_the_work():
+    options = ["--tokens", 100, "--routing", "uniform,skewed", "--no-peers"]
+    uniform, skewed = report_of("bench", "moe", "32x32x64x4", *options)["results"]
+    assert uniform["hot_share"] == pytest.approx(1 / 8, abs=0.02)
+    assert skewed["hot_share"] == pytest.approx(1 / 2, abs=0.02)
+    assert skewed["relative_error"] < 8e-3
+
+
+def test_bench_linear_takes_a_models_shapes_and_checks_them(scripted_model, device):
+    options = ["--tokens", "1,200", "--format", "int8", "--device", device, "--no-peers"]
+    cells = report_of("bench", "linear", scripted_model, "64x128:swiglu+bias", *options)["results"]
+    assert len(cells) == 8
+    assert (cells[0]["shape"], cells[0]["bytes"]) == ("288x288", pytest.approx(288**2, rel=0.02))
+    assert all(cell["relative_error"] < 5e-3 for cell in cells)
+    assert all(cell["kernel"].startswith(f"{device}.linear") for cell in cells)
+
+
+def test_bench_checks_its_peers_and_draws_them(device, tmp_path):
+    options = ["--tokens", 3, "--device", device, "--plot", tmp_path / "plot.svg"]
+    (cell,) = report_of("bench", "moe", "128x64x8x2:clamped_swiglu+bias", *options)["results"]
+    assert cell["peers"][0]["name"] == "torch-bf16"
+    for peer in cell["peers"]:
+        assert peer["relative_error"] < 2e-2
+        assert peer["name"] in (tmp_path / "plot.svg").read_text()
+
+
 def test_bench_moe_takes_its_shape_from_a_model(moe_config):
     text = output_of("bench", "moe", moe_config, "--tokens", 1, "--no-peers")
     assert "hidden 288, intermediate 32, top-2 of 8, swiglu" in text

@@ -6,68 +6,21 @@ import pytest
 import torch
 
 import nybble
+from fixtures.layers import (
+    FUNCTIONS,
+    LINEAR_TOLERANCE,
+    MOE_TOLERANCE,
+    dequantized,
+    experts,
+    moe_reference,
+    normal,
+    on,
+    values,
+    weight,
+)
 from fixtures.models import relative_error
 
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8-channel", "fp8-block", "int8", "int4"]
-LINEAR_TOLERANCE = 5e-3
-MOE_TOLERANCE = 8e-3
-
-FUNCTIONS = {
-    "swiglu": lambda g, u: u * g / (1 + np.exp(-g)),
-    "geglu": lambda g, u: u * g * (1 + torch.erf(torch.from_numpy(g) / 2**0.5).numpy()) / 2,
-    "clamped_swiglu": lambda g, u: (
-        (np.clip(u, -7, 7) + 1) * np.minimum(g, 7) / (1 + np.exp(-1.702 * np.minimum(g, 7)))
-    ),
-    "relu2": lambda _, u: np.maximum(u, 0) ** 2,
-}
-
-
-def normal(*shape, seed=0, scale=1.0):
-    return scale * np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def weight(*shape, seed=0):
-    return normal(*shape, seed=seed, scale=shape[-1] ** -0.5)
-
-
-def on(device, x, dtype=torch.bfloat16):
-    return torch.from_numpy(x).to(device, dtype)
-
-
-def values(x):
-    return x.float().cpu().numpy()
-
-
-def moe_reference(x, logits, top_k, activation, *, up, down, gate=None, of_all=False, **biases):
-    """`up`, `down` and `gate` give an expert's matrix when indexed."""
-    chosen = np.argsort(-logits, axis=-1, kind="stable")[:, :top_k]
-    shares = np.exp(np.take_along_axis(logits, chosen, -1))
-    shares /= (np.exp(logits) if of_all else shares).sum(-1, keepdims=True)
-
-    def project(name, matrices, expert, rows):
-        bias = biases.get(f"{name}_bias")
-        return rows @ matrices[expert].T + (0 if bias is None else bias[expert])
-
-    y = np.zeros_like(x)
-    for expert in np.unique(chosen):
-        tokens, places = np.nonzero(chosen == expert)
-        gated = None if gate is None else project("gate", gate, expert, x[tokens])
-        inner = FUNCTIONS[activation](gated, project("up", up, expert, x[tokens]))
-        y[tokens] += shares[tokens, places, None] * project("down", down, expert, inner)
-    return y
-
-
-def experts(format, count, inner, hidden, *, gated=True):
-    shapes = {"up": (inner, hidden), "down": (hidden, inner), "gate": (inner, hidden)}
-    return {
-        name: nybble.quantize(weight(count, *shape, seed=seed), format)
-        for seed, (name, shape) in enumerate(shapes.items())
-        if gated or name != "gate"
-    }
-
-
-def dequantized(weights):
-    return {name: q.dequantize() for name, q in weights.items()}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -135,6 +88,63 @@ def test_moe_takes_biases_another_routing_and_any_rank():
         x, logits, 3, "clamped_swiglu", **dequantized(weights), **biases, of_all=True
     )
     assert relative_error(y, expected.reshape(2, 3, 96)) < MOE_TOLERANCE
+
+
+def test_moe_routes_by_groups_and_adds_its_shared_expert(device):
+    weights, bias = experts("fp8", 16, 64, 96), normal(16, scale=0.3)
+    shared = {name: q.dequantize() for name, q in experts("fp8", 1, 128, 96).items()}
+    layer = nybble.MoE(
+        **weights,
+        **{f"shared_{name}": stack[0] for name, stack in shared.items()},
+        top_k=3,
+        routing="sigmoid_renormalized",
+        choice_bias=bias,
+        groups=4,
+        top_groups=2,
+        scale=2.5,
+    )
+    x, logits = on(device, normal(40, 96)), normal(40, 16)
+    scores = 1 / (1 + np.exp(-logits))
+    keys = (scores + bias).reshape(40, 4, 4)
+    worst_groups = np.sort(keys)[..., -2:].sum(-1).argsort()[:, :2]
+    keys[np.arange(40)[:, None], worst_groups] = -np.inf
+    keys = keys.reshape(40, 16)
+    # A softmax over the logarithms of scores renormalises them.
+    chosen = np.where(keys >= np.sort(keys)[:, [-3]], np.log(scores), -np.inf)
+    expected = 2.5 * moe_reference(values(x), chosen, 3, "swiglu", **dequantized(weights))
+    expected += moe_reference(values(x), logits[:, :1], 1, "swiglu", **shared)
+    y = layer(x, on(device, logits, torch.float32))
+    assert relative_error(values(y), expected) < MOE_TOLERANCE
+
+
+def test_the_routers_weight_can_go_on_the_input(device):
+    weights = experts("int8", 4, 64, 96)
+    x, logits = on(device, normal(20, 96)), normal(20, 4)
+    layer = nybble.MoE(**weights, routing="sigmoid", weigh_inputs=True)
+    weighed = values(x) / (1 + np.exp(-logits.max(-1, keepdims=True)))
+    expected = moe_reference(weighed, logits, 1, "swiglu", **dequantized(weights))
+    y = layer(x, on(device, logits, torch.float32))
+    assert relative_error(values(y), expected) < MOE_TOLERANCE
+
+
+def test_a_linear_layer_rounds_its_input_on_request(device):
+    q, x = nybble.quantize(weight(48, 128), "mxfp4"), on(device, normal(9, 128))
+    expected = nybble.quantize(values(x), "mxfp8").dequantize() @ q.dequantize().T
+    y = nybble.Linear(q, round_input="mxfp8")(x)
+    assert relative_error(values(y), expected) < LINEAR_TOLERANCE
+
+
+def test_sums_of_experts_reach_past_32_bit_offsets(device):
+    if device == "cpu":
+        pytest.skip("too large for the CPU, which takes 1,024 tokens at a time")
+    weights, rows = experts("nvfp4", 16, 64, 4096), [0, 52428, 52429, 65535]
+    x = torch.randn(65536, 4096, dtype=torch.bfloat16, device=device)
+    logits = torch.randn(65536, 16, device=device)
+    y = values(nybble.MoE(**weights, top_k=10)(x, logits)[rows])
+    expected = moe_reference(
+        values(x[rows]), values(logits[rows]), 10, "swiglu", **dequantized(weights)
+    )
+    assert max(map(relative_error, y, expected)) < MOE_TOLERANCE
 
 
 class Int8Experts:
@@ -222,6 +232,11 @@ def test_work_follows_the_callers_stream(device):
         (lambda w: nybble.MoE(**w, activation="tanh"), "activation: .*'tanh'"),
         (lambda w: nybble.MoE(**w, top_k=5), "top_k.*5"),
         (lambda w: nybble.MoE(**w, top_k=0), "top_k.*0"),
+        (lambda w: nybble.MoE(**w, groups=3), "groups: .*4 experts.*3"),
+        (lambda w: nybble.MoE(**w, groups=2, top_k=3), "top_k: .*1 to 2.*3"),
+        (lambda w: nybble.MoE(**w, choice_bias=normal(5)), "choice.bias.*4.*5"),
+        (lambda w: nybble.MoE(**w, shared_up=normal(8, 64)), "shared_down"),
+        (lambda w: nybble.MoE(**w, round_inner=("fp8", -1)), "amax.*-1"),
         (lambda w: nybble.MoE(w["up"], w["up"], w["gate"]), "down"),
         (lambda w: nybble.MoE(**w)(normal(2, 64), normal(2, 5)), r"router_logits: .*\[2, 5\]"),
     ],

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -60,6 +61,42 @@ Tensor run_top_two(const MoeParameters& moe, const Tensor& x, const Tensor& rout
 
 using LayersTest = OnEachDevice;
 NYBBLE_TEST_ON_EACH_DEVICE(LayersTest);
+
+TEST_P(LayersTest, SpareRowsOfNanChangeNoBitOfAReplay) {
+  constexpr int64_t kRows = 8;
+  constexpr int64_t kRealRows = 5;
+  const Context context(GetParam());
+  MoeParameters experts = random_experts(Format::nvfp4, true);
+  experts.round_input = {Format::nvfp4};
+  ProgramBuilder builder;
+  const Expr x = builder.input("x", DType::f32, {kRows, kHidden});
+  builder.output(builder.moe(x, builder.input("logits", DType::f32, {kRows, kExperts}), experts));
+
+  const auto replay = [&](const Program& program, float spare) {
+    std::vector<Tensor> inputs;
+    for (const int64_t columns : {kHidden, kExperts}) {
+      const Tensor values = random_floats({kRows, columns}, columns);
+      std::fill_n(values.as<float>() + kRealRows * columns, (kRows - kRealRows) * columns, spare);
+      inputs.push_back(context.upload(values));
+    }
+    return to_host(program.time(inputs, 2).outputs[0]);
+  };
+  const ProgramReport report =
+      builder.compile().explain({{kRows, kHidden}, {kRows, kExperts}}, GetParam());
+  const OpReport& moe = *std::ranges::find(report.ops, "moe", &OpReport::op);
+  std::vector kernels{moe.kernel};
+  for (const auto& [kernel, reason] : moe.rejected) {
+    if (reason.starts_with("no faster")) kernels.push_back(kernel);
+  }
+  for (const std::string& kernel : kernels) {
+    const Program program = builder.compile({.kernels = {.forced = kernel}});
+    const Tensor clean = replay(program, 0);
+    EXPECT_NE(clean.as<float>()[0], 0);
+    EXPECT_EQ(
+        std::memcmp(clean.data, replay(program, NAN).data, kRealRows * kHidden * sizeof(float)), 0)
+        << kernel;
+  }
+}
 
 TEST_P(LayersTest, LinearKeepsTheRankTypeAndDeviceOfItsInput) {
   const Context context(GetParam());

@@ -10,7 +10,9 @@
 #include <tuple>
 
 #include "backends/cpu/cpu.h"
+#include "backends/cpu/instruction_sets.h"
 #include "backends/cuda/cuda.h"
+#include "backends/cuda/targets.h"
 #include "conformance/harness.h"
 #include "graph/op.h"
 #include "nybble/error.h"
@@ -49,6 +51,18 @@ class Kernels : public testing::TestWithParam<std::tuple<DeviceKind, std::string
     Device device = cpu::open()->device();
     device.instruction_sets = ~0U;
     return device;
+  }
+
+  // Every card that can be named, or a CPU for each instruction set that may be the best.
+  static std::vector<Device> known_devices() {
+    const bool cards = kind() == DeviceKind::cuda;
+    std::vector devices(cards ? cuda::kTargets.size() : cpu::kInstructionSets.size(),
+                        planned_device());
+    for (size_t i = 0; i < devices.size(); ++i) {
+      if (cards) devices[i] = cuda::describe_target(cuda::kTargets.at(i).name);
+      devices[i].instruction_sets <<= i;
+    }
+    return devices;
   }
 
   // Calls visit(case, problem, kernel, plan) for each kernel that accepts each step.
@@ -96,13 +110,25 @@ TEST_P(Kernels, CoverEveryCaseFromOneCopyOfTheWeights) {
   }
 }
 
-TEST_P(Kernels, EachAcceptSomeCase) {
-  std::set<std::string> used;
-  for_each_plan([&](const Case&, const Problem& problem, const KernelEntry& kernel, const Plan&) {
-    if (problem.outputs[0].count() > 0) used.insert(kernel.name);
-  });
+TEST_P(Kernels, AreEachChosenForSomeCaseOnSomeDevice) {
+  std::set<std::string> chosen;
+  for (const Device& device : known_devices()) {
+    for (const Case& test : cases(device)) {
+      for (const ActivationMode mode : modes_for(test, device)) {
+        for (const Step& step : test.steps) {
+          const Problem problem = problem_for(test, step, device, mode);
+          if (problem.outputs[0].count() == 0) continue;
+          try {
+            chosen.insert(select_kernel(problem, kernels_of(kind())).kernel->name);
+          } catch (const Error&) {
+            continue;  // Not every card can run every case.
+          }
+        }
+      }
+    }
+  }
   for (const KernelEntry& kernel : kernels_of(kind())) {
-    EXPECT_TRUE(kernel.op != op() || used.contains(kernel.name)) << kernel.name;
+    EXPECT_TRUE(kernel.op != op() || chosen.contains(kernel.name)) << kernel.name;
   }
 }
 
