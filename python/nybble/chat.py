@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them. They come with the model, so they run in
 Jinja's sandbox."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -13,6 +14,7 @@ import jinja2.parser
 import jinja2.sandbox
 
 from nybble._native import Error
+from nybble.control_tokens import ControlTokens, unmarked
 from nybble.files import read_text
 from nybble.tokenizer import Tokenizer
 
@@ -63,17 +65,41 @@ def find_template(tokenizer: Tokenizer, *, for_tools: bool = False) -> str | Non
     return found or None
 
 
-def _plain_message(index: int, message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise Error(f"messages[{index}]: expected a dict with a 'role', found {message!r:.60}")
-    content = message.get("content")
-    if not isinstance(content, list):
-        return dict(message)
-    # Most templates take only a string, so OpenAI's list of parts is joined.
-    for part in content:
+def _joined(name: str, parts: list[Any]) -> str:
+    """Most templates take only a string, so OpenAI's list of parts is joined."""
+    for part in parts:
         if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-            raise Error(f"messages[{index}]: only text content is implemented, found {part!r:.60}")
-    return {**message, "content": "\n".join(part["text"] for part in content)}
+            kind = part.get("type", part) if isinstance(part, Mapping) else part
+            raise Error(f"{name}: only text content is implemented, found {kind!r:.60}")
+    return "\n".join(part["text"] for part in parts)
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's tool calls hold JSON text, where most templates expect the object."""
+    with contextlib.suppress(TypeError, KeyError, ValueError, RecursionError):
+        function = call["function"]
+        arguments = json.loads(function["arguments"] or "{}")
+        return {**call, "function": {**function, "arguments": arguments}}
+    return call
+
+
+def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Checked copies, whose content is one string."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise Error(f"messages: expected a list of messages, found {messages!r:.60}")
+    result = []
+    for index, message in enumerate(messages):
+        name = f"messages[{index}]"
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise Error(f"{name}: expected a dict with a 'role', found {message!r:.60}")
+        # Templates test whether a key is there, and clients send the unused ones as null.
+        plain = {key: value for key, value in message.items() if value is not None and value != []}
+        if isinstance(plain.setdefault("content", ""), list):
+            plain["content"] = _joined(name, plain["content"])
+        if not isinstance(plain.get("tool_calls", []), list):
+            raise Error(f"{name}.tool_calls: expected a list, found {plain['tool_calls']!r:.60}")
+        result.append(plain)
+    return result
 
 
 class ChatTemplate:
@@ -92,22 +118,41 @@ class ChatTemplate:
             raise Error(f"chat template, line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
             raise Error("chat template: nested too deeply") from None
+        self.source = source
         self._tokenizer = tokenizer
+        self._control = ControlTokens(tokenizer, source)
 
-    def prompt(self, messages: Sequence[Message], **variables: Any) -> dict[str, Any]:
-        """A prompt for `LLM`. The template writes every special token, so none is added."""
-        text = self.render(messages, **variables)
-        ids = self._tokenizer.encode(text, add_special_tokens=False)
-        return {"prompt": text, "prompt_token_ids": ids}
+    def prompt(self, messages: Sequence[Message], /, **variables: Any) -> dict[str, Any]:
+        """A prompt for `LLM`. Only the template writes control tokens, and none is added."""
+        marked = self._render_marked(messages, variables)
+        return {"prompt": unmarked(marked), "prompt_token_ids": self._control.encode(marked)}
 
-    def render(self, messages: Sequence[Message], **variables: Any) -> str:
-        if isinstance(messages, str | Mapping) or not messages:
-            raise Error(f"messages: expected a list of messages, found {messages!r:.60}")
+    def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        return unmarked(self._render_marked(messages, variables))
+
+    def _render_marked(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        plain = [_plain_message(index, message) for index, message in enumerate(messages)]
+        context = defaults | self._tokenizer.special_tokens
+        context |= {name: self._control.mark(name, value) for name, value in variables.items()}
+        plain = plain_messages(messages)
         try:
-            return self._template.render(
-                defaults | self._tokenizer.special_tokens | variables, messages=plain
-            )
+            return self._run(context, [self._marked(m, parse_arguments=True) for m in plain])
+        except Error as error:
+            # DeepSeek-R1's template takes a call's arguments only as text.
+            with contextlib.suppress(Error):
+                return self._run(context, [self._marked(m, parse_arguments=False) for m in plain])
+            raise error
+
+    def _marked(self, message: dict[str, Any], *, parse_arguments: bool) -> Message:
+        if parse_arguments and (calls := message.get("tool_calls")):
+            message = message | {"tool_calls": [_with_parsed_arguments(call) for call in calls]}
+        marked: dict[str, Any] = self._control.mark("messages", message)
+        if message["role"] == "assistant":
+            marked["content"] = self._control.mark("messages", message["content"], from_model=True)
+        return marked
+
+    def _run(self, context: dict[str, Any], messages: list[Message]) -> str:
+        try:
+            return self._template.render(context, messages=messages)
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise Error(f"chat template: {str(error) or type(error).__name__}") from None
+            raise Error(f"chat template: {unmarked(str(error)) or type(error).__name__}") from None
