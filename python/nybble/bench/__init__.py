@@ -1,1 +1,1 @@
-"""What the layer benchmarks need besides the timing itself: shapes, peers and plots."""
+"""The benchmarks' Python side: shapes, peers and plots for layers, and load for servers."""

@@ -9,17 +9,19 @@ from typing import Annotated, NoReturn
 import typer
 
 from nybble import _native
-from nybble.cli import bench_layer, bench_model, explain, run
+from nybble.cli import bench_layer, bench_model, bench_serve, explain, run, serve
 from nybble.cli.output import note
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("run")(run.run)
+app.command("serve")(serve.serve)
 app.command("explain")(explain.explain)
 
 bench = typer.Typer(help="Measure speed against what the hardware allows.")
 bench.command("moe")(bench_layer.bench_moe)
 bench.command("linear")(bench_layer.bench_linear)
 bench.command("model")(bench_model.bench_model)
+bench.command("serve")(bench_serve.bench_serve)
 app.add_typer(bench, name="bench")
 
 

@@ -28,7 +28,13 @@ Activations = Annotated[
 ]
 KvCacheDtype = Annotated[str, typer.Option(help="auto or bf16.", rich_help_panel=_PANEL)]
 TensorParallelSize = Annotated[
-    int, typer.Option(help="Devices to split the model over: only 1.", rich_help_panel=_PANEL)
+    int,
+    typer.Option(
+        "--tensor-parallel-size",
+        "-tp",
+        help="Devices to split the model over: only 1.",
+        rich_help_panel=_PANEL,
+    ),
 ]
 Threads = Annotated[
     int | None,
