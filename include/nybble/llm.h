@@ -38,8 +38,8 @@ struct ModelOptions {
   int64_t kv_cache_tokens = 0;  // Shared by all requests.
   int64_t max_sequences = 0;    // Requests that run at once; more wait their turn.
   int64_t max_step_tokens = 0;  // Longer prompts are read in chunks.
-  // Without kv_cache_tokens, the cache grows until the model takes this share of the memory that
-  // was free.
+  // Without kv_cache_tokens, the cache on a GPU grows until the model takes this share of the
+  // memory that was free.
   double memory_share = 0;
   bool prefix_caching = true;
 

@@ -33,9 +33,6 @@ engine::PlannedModel plan_to_load(const std::string& folder, const ModelOptions&
   if (options.kv_cache_dtype == "auto" && checkpoint.kv_cache_format()) {
     warn("the checkpoint declares a quantized KV cache; nybble keeps it in bf16");
   }
-  if (checkpoint.generation_config().get("repetition_penalty", 1.0) != 1) {
-    warn("generation_config.json: repetition_penalty is not implemented, so none is applied");
-  }
   return planned;
 }
 

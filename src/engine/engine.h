@@ -19,8 +19,7 @@ class Engine {
  public:
   // With `run_ahead`, a step is launched before the tokens of the one before are read, and decode
   // batches are padded. That pays where the device works while the host does.
-  Engine(Executor executor, std::shared_ptr<Backend> backend, const Capacity& capacity,
-         RequestRules rules, bool run_ahead);
+  Engine(Executor executor, const SamplingSetup& setup, RequestRules rules, bool run_ahead);
 
   RequestId submit(const TokenIds& prompt, const SamplingParams& params);
   std::vector<NewToken> step();
@@ -42,7 +41,7 @@ class Engine {
  private:
   struct Launched {
     Step step;
-    int slot = 0;
+    int turn = 0;
   };
 
   // Changes the scheduler, and wakes the thread that waits for work.
@@ -50,8 +49,9 @@ class Engine {
   auto change(const Change& change);
   std::vector<NewToken> advance();
   void check_alive() const;
-  // For calls that use all pages and read all tokens themselves.
-  void take_over(const char* call);
+  void require_idle(const char* call);
+  // For calls that place their own tokens, anywhere in the pools.
+  Cache take_over(const char* call);
 
   Capacity capacity_;
   RequestRules rules_;

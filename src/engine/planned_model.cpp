@@ -1,5 +1,6 @@
 #include "engine/planned_model.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
@@ -17,6 +18,17 @@ void refuse_unimplemented_options(const ModelOptions& options) {
           "tensor_parallel_size: only 1 is implemented, found {}", options.tensor_parallel_size);
 }
 
+ModelSizes sizes_of(const StepGraph& step) {
+  ModelSizes sizes{.context = step.model.max_context,
+                   .vocabulary = step.model.vocabulary,
+                   .is_recurrent = state_unit_bytes(step.graph).fixed > 0};
+  for (const Node& node : step.graph.nodes) {
+    if (!node.is<AttentionOp>()) continue;
+    sizes.window = std::max<int64_t>(sizes.window, node.as<AttentionOp>().window);
+  }
+  return sizes;
+}
+
 }  // namespace
 
 PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& options,
@@ -25,12 +37,13 @@ PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& option
   StepGraph step = build_step_graph(
       checkpoint, {.quantize = options.quantize,
                    .quantize_inputs = options.activations == ActivationMode::checkpoint});
-  const Capacity capacity = wanted_capacity(options, step.model.max_context, device.kind);
+  const Capacity capacity = wanted_capacity(options, sizes_of(step), device.kind);
   return {
       .model = std::move(step.model),
       .compiled = CompiledGraph(
           std::move(step.graph), device, kernels,
           {.activations = options.activations, .language_model = true, .filter = options.kernels}),
+      .kernels = kernels,
       .capacity = capacity,
       .defaults = read_sampling_defaults(checkpoint.config(), checkpoint.generation_config()),
       .is_random = checkpoint.is_random()};
@@ -47,14 +60,15 @@ void PlannedModel::fit(const ModelOptions& options, int64_t free_bytes) {
   const MemoryNeeds needs{.weight_bytes = compiled.weight_bytes(),
                           .scratch_bytes = largest.memory.arena_bytes + largest.counter_bytes +
                                            Runner::buffer_bytes(capacity, model.vocabulary),
-                          .page_bytes = page_bytes(compiled.graph())};
+                          .unit_bytes = state_unit_bytes(compiled.graph())};
   capacity = fit_capacity(capacity, options, needs, free_bytes, compiled.device().kind);
 }
 
 Engine PlannedModel::load(std::shared_ptr<Backend> backend, const LoadProgress& progress,
                           bool run_ahead) const {
   Executor executor(compiled, backend, model.weights, progress);
-  return {std::move(executor), std::move(backend), capacity,
+  return {std::move(executor),
+          SamplingSetup{std::move(backend), kernels, capacity, model.vocabulary},
           RequestRules{model.vocabulary, capacity.context, defaults}, run_ahead};
 }
 

@@ -13,6 +13,7 @@ namespace nybble::engine {
 struct PlannedModel {
   models::Model model;
   CompiledGraph compiled;
+  std::span<const KernelEntry> kernels;
   Capacity capacity;
   SamplingParams defaults;
   bool is_random = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <limits>
 #include <random>
 #include <string>
@@ -14,6 +15,10 @@ namespace {
 
 // Below this, dividing by the temperature could overflow, and the result is greedy anyway.
 constexpr float kMinTemperature = 1e-5F;
+// These keep a logit finite.
+constexpr float kMaxRepetitionPenalty = 1e6F;
+constexpr float kMaxBias = 1e6F;
+constexpr size_t kMaxSaltBytes = 4096;
 
 // `where` starts each message.
 void check_ranges(const SamplingParams& params, std::string_view where) {
@@ -30,6 +35,10 @@ void check_ranges(const SamplingParams& params, std::string_view where) {
           min_p);
   require(top_k >= -1, "{}top_k: expected a count, or 0 or -1 for all, found {}", where, top_k);
   require(max_tokens >= 1, "{}max_tokens: expected at least 1, found {}", where, max_tokens);
+  const float repetition = params.repetition_penalty.value_or(1);
+  require(repetition >= 1 / kMaxRepetitionPenalty && repetition <= kMaxRepetitionPenalty,
+          "{}repetition_penalty: expected a number from {} to {}, found {}", where,
+          1 / kMaxRepetitionPenalty, kMaxRepetitionPenalty, repetition);
 }
 
 void check_vocabulary(std::string_view field, const TokenIds& ids, int64_t vocabulary) {
@@ -37,6 +46,38 @@ void check_vocabulary(std::string_view field, const TokenIds& ids, int64_t vocab
     require(id >= 0 && id < vocabulary, "{}: token id {} is outside the vocabulary of {}", field,
             id, vocabulary);
   }
+}
+
+void check_adjustments(const SamplingParams& params, int64_t vocabulary) {
+  for (const auto& [name, penalty] : {std::pair("presence_penalty", params.presence_penalty),
+                                      std::pair("frequency_penalty", params.frequency_penalty)}) {
+    require(std::abs(penalty) <= 2, "{}: expected a number from -2 to 2, found {}", name, penalty);
+  }
+  for (const auto& [name, count] :
+       {std::pair("logprobs", params.logprobs.value_or(0)),
+        std::pair("prompt_logprobs", params.prompt_logprobs.value_or(0))}) {
+    require(count >= 0 && count <= kMaxLogprobs, "{}: expected 0 to {}, found {}", name,
+            kMaxLogprobs, count);
+  }
+  require(
+      params.min_tokens >= 0 && params.min_tokens <= params.max_tokens.value_or(params.min_tokens),
+      "min_tokens: expected 0 to max_tokens, found {}", params.min_tokens);
+  for (const auto& [token, bias] : params.logit_bias) {
+    check_vocabulary("logit_bias", {token}, vocabulary);
+    require(std::abs(bias) <= kMaxBias, "logit_bias: expected a number from {} to {}, found {}",
+            -kMaxBias, kMaxBias, bias);
+  }
+  check_vocabulary("allowed_token_ids", params.allowed_token_ids, vocabulary);
+  require(params.cache_salt.size() <= kMaxSaltBytes,
+          "cache_salt: expected at most {} bytes, found {}", kMaxSaltBytes,
+          params.cache_salt.size());
+}
+
+std::shared_ptr<const TokenMask> mask_of(const TokenIds& allowed, int64_t vocabulary) {
+  if (allowed.empty()) return nullptr;
+  auto mask = std::make_shared<TokenMask>(mask_words(vocabulary));
+  for (const int32_t id : allowed) (*mask)[id / 32] |= 1U << id % 32;
+  return mask;
 }
 
 uint64_t fresh_seed() {
@@ -55,7 +96,8 @@ SamplingParams read_sampling_defaults(const Json& config, const Json& generation
   SamplingParams defaults{.temperature = samples ? number("temperature", 1) : 0,
                           .top_k = generation_config.get<int64_t>("top_k", 0),
                           .top_p = number("top_p", 1),
-                          .min_p = number("min_p", 0)};
+                          .min_p = number("min_p", 0),
+                          .repetition_penalty = number("repetition_penalty", 1)};
   check_ranges(defaults, "generation_config.json: ");
   TokenIds& stop_ids = defaults.stop_token_ids;
   for (const Json& file : {config, config["text_config"], generation_config}) {
@@ -82,11 +124,7 @@ Request RequestRules::make_request(const TokenIds& prompt, const SamplingParams&
   require(room > 0, "prompt: its {} tokens leave no room for an answer in the context of {}",
           prompt.size(), context);
   check_ranges(params, "");
-  require(!params.masked && !params.logprobs && !params.prompt_logprobs && params.min_tokens == 0 &&
-              params.logit_bias.empty() && params.allowed_token_ids.empty() &&
-              params.presence_penalty == 0 && params.frequency_penalty == 0 &&
-              params.repetition_penalty.value_or(1) == 1,
-          "penalties, masks, logit_bias, min_tokens and logprobs are not implemented");
+  check_adjustments(params, vocabulary);
   check_vocabulary("stop_token_ids", params.stop_token_ids, vocabulary);
 
   const float temperature = params.temperature.value_or(*defaults.temperature);
@@ -99,11 +137,22 @@ Request RequestRules::make_request(const TokenIds& prompt, const SamplingParams&
                    .top_p = params.top_p.value_or(*defaults.top_p),
                    .min_p = params.min_p.value_or(*defaults.min_p)},
       .seed = params.seed ? *params.seed : fresh_seed(),
-      .stop_ids = params.stop_token_ids};
+      .stop_ids = params.stop_token_ids,
+      .min_tokens = params.min_tokens,
+      .penalties = {.repetition = params.repetition_penalty.value_or(*defaults.repetition_penalty),
+                    .presence = params.presence_penalty,
+                    .frequency = params.frequency_penalty},
+      .logit_bias = params.logit_bias,
+      .allowed = mask_of(params.allowed_token_ids, vocabulary),
+      .masked = params.masked,
+      .logprobs = params.logprobs,
+      .prompt_logprobs = params.prompt_logprobs,
+      .cache_salt = params.cache_salt};
   if (!params.ignore_eos) {
-    request.stop_ids.insert(request.stop_ids.end(), defaults.stop_token_ids.begin(),
-                            defaults.stop_token_ids.end());
+    std::ranges::copy_if(defaults.stop_token_ids, std::back_inserter(request.stop_ids),
+                         [&](int32_t id) { return id < vocabulary; });
   }
+  std::ranges::sort(request.stop_ids);
   return request;
 }
 

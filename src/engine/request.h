@@ -1,8 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "checkpoint/json.h"
+#include "graph/ops/adjust_logits.h"
 #include "graph/ops/sample.h"
 #include "nybble/generation.h"
 
@@ -14,7 +20,15 @@ struct Request {
   int64_t max_tokens = 0;  // At least 1, and within the context.
   SampleSettings settings;
   uint64_t seed = 0;
-  TokenIds stop_ids;
+  TokenIds stop_ids;  // Sorted.
+  int64_t min_tokens = 0;
+  Penalties penalties;
+  std::vector<std::pair<int32_t, float>> logit_bias;
+  std::shared_ptr<const TokenMask> allowed;  // Null allows all.
+  bool masked = false;
+  std::optional<int64_t> logprobs;
+  std::optional<int64_t> prompt_logprobs;
+  std::string cache_salt;
 };
 
 // The model's sampling settings, and the stop ids of both files.

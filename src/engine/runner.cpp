@@ -11,63 +11,69 @@ namespace {
 constexpr int64_t kTokenBytes = sizeof(int32_t);
 constexpr int64_t kLogitBytes = sizeof(float);
 
-int64_t vocabulary_of(const Graph& graph) {
-  return graph.values[graph.outputs[StepGraph::kLogits]].type.shape.back().factor;
-}
-
 }  // namespace
 
-Runner::Runner(Executor executor, std::shared_ptr<Backend> backend, const Capacity& capacity,
-               bool pad_decode)
+Runner::Runner(Executor executor, const SamplingSetup& setup, bool pad_decode)
     : executor_(std::move(executor)),
-      backend_(std::move(backend)),
-      capacity_(capacity),
+      backend_(setup.backend),
+      capacity_(setup.capacity),
       pad_decode_(pad_decode),
-      vocabulary_(vocabulary_of(executor_.graph())),
+      vocabulary_(setup.vocabulary),
       stream_(backend_->make_stream()),
-      logits_(backend_->allocate(capacity.logit_rows * vocabulary_ * kLogitBytes)) {
-  const StepShape largest = largest_shape(capacity);
-  executor_.allocate_state({.paged = capacity.pages, .windowed = capacity.pages});
-  executor_.reserve(largest.sizes());
-  const int64_t input_bytes = StepBlock(largest).bytes();
-  for (Slot& slot : slots_) {
-    slot.host_inputs = backend_->allocate_staging(input_bytes);
-    slot.inputs = backend_->allocate(input_bytes);
-    slot.tokens = backend_->allocate(capacity.logit_rows * kTokenBytes);
-    slot.host_tokens = backend_->allocate_staging(capacity.logit_rows * kTokenBytes);
-    slot.done = backend_->make_event();
-    slot.done->mark(stream_.get());
+      inputs_(*backend_, StepBlock(largest_shape(capacity_)).bytes()),
+      logits_(backend_->allocate(capacity_.logit_rows * vocabulary_ * kLogitBytes)),
+      adjuster_(setup),
+      scorer_(setup) {
+  executor_.allocate_state(
+      {.paged = capacity_.pages, .windowed = capacity_.window_pages, .fixed = capacity_.slots});
+  executor_.reserve(largest_shape(capacity_).sizes());
+  for (Turn& turn : turns_) {
+    turn.tokens = backend_->allocate(capacity_.logit_rows * kTokenBytes);
+    turn.host_tokens = backend_->allocate_staging(capacity_.logit_rows * kTokenBytes);
+    turn.done = backend_->make_event();
+    turn.done->mark(stream_.get());
   }
 }
 
 int64_t Runner::buffer_bytes(const Capacity& capacity, int64_t vocabulary) {
-  const int64_t slot_bytes =
-      StepBlock(largest_shape(capacity)).bytes() + capacity.logit_rows * kTokenBytes;
-  return capacity.logit_rows * vocabulary * kLogitBytes + 2 * slot_bytes;
+  return capacity.logit_rows * vocabulary * kLogitBytes +
+         StepBlock(largest_shape(capacity)).bytes() + Adjuster::device_bytes(capacity, vocabulary);
 }
 
 int Runner::launch(const Step& step) {
   const StepShape shape = shape_of(step, capacity_, pad_decode_);
   const Sizes sizes = shape.sizes();
   const Addresses addresses = upload(step, shape);
-  Slot& slot = slots_.at(current_);
+  Turn& turn = turns_.at(current_);
   if (is_decode(step)) {
-    std::unique_ptr<Recording>& recording = slot.recordings[sizes];
+    std::unique_ptr<Recording>& recording = turn.recordings[sizes];
     if (!recording) recording = executor_.record(sizes, addresses);
     recording->replay(stream_.get());
   } else {
     executor_.run(sizes, addresses, stream_.get());
   }
-  backend_->copy(slot.host_tokens.get(), slot.tokens.get(), shape.logit_rows * kTokenBytes,
+
+  const QueuedStep queued{.step = step,
+                          .logit_rows = shape.logit_rows,
+                          .turn = current_,
+                          .logits = logits_.get(),
+                          .settings = addresses.inputs[StepGraph::kSettings],
+                          .earlier_tokens = addresses.inputs[StepGraph::kEarlierTokens],
+                          .tokens = turn.tokens.get(),
+                          .stream = stream_.get()};
+  adjuster_.launch(queued);
+  scorer_.launch(queued);
+  backend_->copy(turn.host_tokens.get(), turn.tokens.get(), shape.logit_rows * kTokenBytes,
                  stream_.get());
-  slot.done->mark(stream_.get());
+  turn.done->mark(stream_.get());
   return current_;
 }
 
-std::span<const int32_t> Runner::tokens(int slot) {
-  slots_.at(slot).done->wait();
-  return {reinterpret_cast<const int32_t*>(slots_.at(slot).host_tokens.get()),
-          static_cast<size_t>(capacity_.logit_rows)};
+StepResult Runner::result(int turn) {
+  turns_.at(turn).done->wait();
+  return {.tokens = {reinterpret_cast<const int32_t*>(turns_.at(turn).host_tokens.get()),
+                     static_cast<size_t>(capacity_.logit_rows)},
+          .logprobs = scorer_.read(turn)};
 }
 
 void Runner::read_logits(int64_t rows, float* logits) {
@@ -82,18 +88,18 @@ std::vector<OpTime> Runner::profile(const Step& step) {
 }
 
 Addresses Runner::upload(const Step& step, const StepShape& shape) {
-  const Slot& earlier = slots_.at(current_);
+  const Turn& earlier = turns_.at(current_);
   current_ = 1 - current_;
-  const Slot& slot = slots_.at(current_);
+  const Turn& turn = turns_.at(current_);
 
   const StepBlock block(shape);
-  slot.done->wait();  // The device may not yet have read the slot's last inputs.
-  block.write(step, slot.host_inputs.get());
-  backend_->copy(slot.inputs.get(), slot.host_inputs.get(), block.bytes(), stream_.get());
+  turn.done->wait();  // The device may not yet have read the turn's last inputs.
+  block.write(step, inputs_.host(current_));
+  inputs_.send(current_, block.bytes(), stream_.get());
 
-  Addresses addresses{.outputs = {logits_.get(), slot.tokens.get()}};
+  Addresses addresses{.outputs = {logits_.get(), turn.tokens.get()}};
   for (int input = 0; input < StepBlock::kInputs; ++input) {
-    addresses.inputs.push_back(slot.inputs.get() + block.offset(input));
+    addresses.inputs.push_back(inputs_.device() + block.offset(input));
   }
   addresses.inputs.push_back(earlier.tokens.get());
   return addresses;

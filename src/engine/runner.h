@@ -4,9 +4,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <span>
 #include <vector>
 
+#include "engine/mirror.h"
+#include "engine/sampling.h"
 #include "engine/step.h"
 #include "engine/step_graph.h"
 #include "nybble/report.h"
@@ -14,37 +15,34 @@
 
 namespace nybble::engine {
 
-// Runs steps on the device, in order. Two may be queued at once: each has a slot of its own for its
-// inputs and tokens, and finds the tokens of the step before in the other slot.
+// Runs steps on the device, in order. Two may be queued at once: they take turns with the buffers
+// for inputs and tokens, and each finds the tokens of the step before in the other turn's.
 class Runner {
  public:
   // Each shape of decode step is recorded once. With `pad_decode` there are only a few.
-  Runner(Executor executor, std::shared_ptr<Backend> backend, const Capacity& capacity,
-         bool pad_decode);
+  Runner(Executor executor, const SamplingSetup& setup, bool pad_decode);
 
-  // The device memory that a runner takes beside the weights, the executor's arena and the pages.
+  // The device memory that a runner takes beside the weights, the executor's arena and the pools.
   static int64_t buffer_bytes(const Capacity& capacity, int64_t vocabulary);
 
-  // Queues a step, and returns its slot.
+  // Queues a step, and returns its turn.
   int launch(const Step& step);
-  // Waits for the slot's step. Valid until the slot is used again.
-  std::span<const int32_t> tokens(int slot);
+  // Waits for the turn's step. Valid until the next launch.
+  StepResult result(int turn);
   // Waits for the latest step, and copies its first rows of logits to the host.
   void read_logits(int64_t rows, float* logits);
   // Runs a decode step op by op.
   std::vector<OpTime> profile(const Step& step);
 
  private:
-  struct Slot {
-    Memory host_inputs;
-    Memory inputs;
+  struct Turn {
     Memory tokens;
     Memory host_tokens;
     std::unique_ptr<Event> done;
     std::map<Sizes, std::unique_ptr<Recording>> recordings;
   };
 
-  // Moves on to the other slot, and sends the step's inputs there.
+  // Moves on to the other turn, and sends the step's inputs.
   Addresses upload(const Step& step, const StepShape& shape);
 
   Executor executor_;
@@ -53,8 +51,11 @@ class Runner {
   bool pad_decode_;
   int64_t vocabulary_;
   std::shared_ptr<void> stream_;
+  Mirror<std::byte> inputs_;
   Memory logits_;
-  std::array<Slot, 2> slots_;
+  Adjuster adjuster_;
+  Scorer scorer_;
+  std::array<Turn, kTurns> turns_;
   int current_ = 0;
 };
 

@@ -1,118 +1,213 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
-
-#include "core/numeric.h"
-#include "graph/ops/attention.h"
 
 namespace nybble::engine {
 namespace {
 
-// The same on every standard library, unlike their distributions, and never rounded up to 1.
-float draw_uniform(std::mt19937_64& random) {
-  return static_cast<float>(random() >> 40) * 0x1p-24F;
+constexpr int64_t kFirstRegularSnapshot = 1024;
+
+int64_t whole_blocks(int64_t tokens) { return tokens / kPageTokens * kPageTokens; }
+
+// A snapshot takes a slot and ends a chunk, so there are few: where the prompt parts from one seen
+// before; at its end, for a conversation that goes on; and at doubling lengths, so that the second
+// prompt with a long prefix already finds half of it.
+std::vector<int64_t> snapshot_places(int64_t seen_tokens, int64_t shareable_tokens) {
+  std::vector<int64_t> places{seen_tokens, shareable_tokens};
+  for (int64_t place = kFirstRegularSnapshot; place < shareable_tokens; place *= 2) {
+    places.push_back(place);
+  }
+  std::ranges::sort(places);
+  return places;
+}
+
+std::optional<int64_t> first_after(const std::vector<int64_t>& places, int64_t position) {
+  const auto next = std::ranges::upper_bound(places, position);
+  return next == places.end() ? std::nullopt : std::optional(*next);
 }
 
 }  // namespace
 
-Scheduler::Scheduler(const Capacity& capacity) : capacity_(capacity), free_pages_(capacity.pages) {
-  std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
-}
-
-RequestId Scheduler::add(Request request) {
-  const int64_t max_length = std::ssize(request.prompt) + request.max_tokens;
-  sequences_.emplace(next_id_, Sequence{.tokens = std::move(request.prompt),
-                                        .max_length = max_length,
-                                        .settings = request.settings,
-                                        .random = std::mt19937_64(request.seed),
-                                        .stop_ids = std::move(request.stop_ids)});
+RequestId Scheduler::add(Answer answer) {
+  waiting_.emplace(next_id_, Sequence{.answer = std::move(answer)});
   return next_id_++;
 }
 
 void Scheduler::remove(RequestId request) {
-  if (auto entry = sequences_.extract(request)) release_pages(entry.mapped());
+  if (auto entry = running_.extract(request)) cache_.release(entry.mapped().holding);
+  waiting_.erase(request);
+}
+
+void Scheduler::allow(RequestId request, TokenMask mask) {
+  if (Sequence* sequence = find(request)) sequence->answer.allow(std::move(mask));
 }
 
 Step Scheduler::schedule() {
-  Step step;
-  int64_t budget = capacity_.step_tokens;
-  int32_t samples = 0;
-  for (auto entry = sequences_.begin();
-       entry != sequences_.end() && budget > 0 && std::ssize(step) < capacity_.sequences; ++entry) {
-    Sequence& sequence = entry->second;
-    const int64_t length = std::ssize(sequence.tokens);
-    if (length == sequence.max_length) continue;  // Its last token is on the way.
-    if (!reserve_pages(entry, std::ssize(step))) break;
-
-    const int64_t count = std::min(length - sequence.cached, budget);
-    const auto first = sequence.tokens.begin() + sequence.cached;
-    Span& span = step.emplace_back(Span{.request = entry->first,
-                                        .first_position = sequence.cached,
-                                        .ids = TokenIds(first, first + count),
-                                        .pages = sequence.pages,
-                                        .settings = sequence.settings});
-    budget -= count;
-    sequence.cached += count;
-    if (sequence.cached == length) {
-      span.logit_rows = 1;
-      span.settings.draw = draw_uniform(sequence.random);
-      sequence.tokens.push_back(-++samples);
-    }
-  }
-  return step;
+  Draft draft;
+  if (continue_running(draft)) admit_waiting(draft);
+  totals_.computed_tokens += draft.tokens;
+  return std::move(draft.step);
 }
 
-std::vector<NewToken> Scheduler::complete(const Step& step, std::span<const int32_t> sampled) {
+std::vector<NewToken> Scheduler::complete(const Step& step, const StepResult& result) {
   std::vector<NewToken> tokens;
-  size_t row = 0;
+  int64_t row = 0;
   for (const Span& span : step) {
-    if (span.logit_rows == 0) continue;
-    const int32_t token = sampled[row++];
-    const auto entry = sequences_.find(span.request);
-    if (entry == sequences_.end()) continue;
+    const int64_t first_row = std::exchange(row, row + span.logit_rows);
+    Sequence* sequence = find(span.request);
+    if (sequence == nullptr) continue;
 
-    Sequence& sequence = entry->second;
-    sequence.tokens[span.end_position()] = token;
-    FinishReason finish = FinishReason::none;
-    if (token < 0) {
-      finish = FinishReason::error;
-    } else if (std::ranges::count(sequence.stop_ids, token) != 0) {
-      finish = FinishReason::stop;
-    } else if (span.end_position() + 1 == sequence.max_length) {
-      finish = FinishReason::length;
+    Answer& answer = sequence->answer;
+    std::optional<NewToken> token = answer.receive(span, result, first_row);
+    if (sequence->admission == span.admission && !(token && token->finish == FinishReason::error)) {
+      cache_.confirm(sequence->holding, span, answer.salt(), answer.tokens());
     }
-    tokens.push_back({.request = span.request, .token = token, .finish = finish});
-    if (finish != FinishReason::none) remove(span.request);
+    if (!token) continue;
+    token->cached_tokens = sequence->cached_tokens.value_or(0);
+    token->queued_seconds = sequence->queued_seconds;
+    if (token->finish != FinishReason::none) remove(span.request);
+    tokens.push_back(std::move(*token));
   }
   return tokens;
 }
 
-// Gets pages for all of the sequence's tokens so far, or takes none.
-bool Scheduler::reserve_pages(Queue::iterator entry, int64_t older_sequences) {
-  Sequence& sequence = entry->second;
-  const int64_t needed =
-      ceil_div(std::ssize(sequence.tokens), kPageTokens) - std::ssize(sequence.pages);
-  if (sequence.pages.empty()) {
-    // A newcomer leaves each older sequence a page to grow into, or it would soon be evicted.
-    if (needed + older_sequences > free_pages()) return false;
-  } else if (needed > free_pages()) {
-    const auto first_waiting = std::find_if(
-        entry, sequences_.end(), [](const auto& other) { return other.second.pages.empty(); });
-    const auto youngest = std::prev(first_waiting);
-    if (youngest == entry) return false;
-    release_pages(youngest->second);  // Enough, since a running sequence grows a page at a time.
+EngineStats Scheduler::stats() const {
+  EngineStats stats = totals_;
+  stats.running = std::ssize(running_);
+  stats.waiting = std::ssize(waiting_);
+  stats.cache_usage = cache_.usage();
+  return stats;
+}
+
+Scheduler::Sequence* Scheduler::find(RequestId request) {
+  for (Queue* queue : {&running_, &waiting_}) {
+    if (const auto entry = queue->find(request); entry != queue->end()) return &entry->second;
   }
-  sequence.pages.insert(sequence.pages.end(), free_pages_.rbegin(), free_pages_.rbegin() + needed);
-  free_pages_.resize(free_pages() - needed);
+  return nullptr;
+}
+
+// Returns whether all had room.
+bool Scheduler::continue_running(Draft& draft) {
+  bool has_room = true;
+  int64_t served = 0;
+  for (auto entry = running_.begin(); entry != running_.end(); ++entry) {
+    ++served;
+    while (true) {
+      const int64_t later = std::ssize(running_) - served;
+      const Cache::Shortage shortage = add_span(draft, entry, later, 0);
+      has_room = has_room && shortage == Cache::Shortage::none;
+      // A missing slot comes back by itself, when the queued step has read its snapshots.
+      if (shortage != Cache::Shortage::pages || later == 0) break;
+      preempt_youngest();
+    }
+  }
+  return has_room;
+}
+
+void Scheduler::admit_waiting(Draft& draft) {
+  int64_t seats = capacity_.sequences - std::ssize(running_);
+  for (auto next = waiting_.begin();
+       next != waiting_.end() && seats > 0 && draft.tokens < capacity_.step_tokens &&
+       draft.logit_rows < capacity_.logit_rows;
+       --seats) {
+    const auto entry = next++;
+    Sequence& sequence = entry->second;
+    // Its last token may be on the way, from before it was preempted.
+    if (sequence.answer.tokens().back() < 0) continue;
+    if (!prepare(sequence)) continue;
+
+    const int64_t cached_tokens = sequence.holding.confirmed_tokens;
+    const int64_t length = sequence.answer.length();
+    sequence.admission = ++admissions_;
+    // A newcomer leaves each of the others a page to grow into, or it would soon be preempted.
+    if (add_span(draft, entry, 0, std::ssize(running_)) != Cache::Shortage::none) {
+      cache_.release(sequence.holding);
+      return;
+    }
+    if (!sequence.cached_tokens) {
+      sequence.cached_tokens = cached_tokens;
+      sequence.queued_seconds =
+          std::chrono::duration<double>(Clock::now() - sequence.arrival).count();
+      if (capacity_.prefix_caching) {
+        totals_.prefix_queried_tokens += length;
+        totals_.prefix_hit_tokens += cached_tokens;
+      }
+    }
+    running_.insert(waiting_.extract(entry));
+  }
+}
+
+// Gives a newcomer what the cache has of its tokens. Returns false, and gives nothing, if a running
+// request is about to add more of them, as happens among the `n` answers to a prompt.
+bool Scheduler::prepare(Sequence& sequence) {
+  if (!capacity_.prefix_caching) return true;
+  const Answer& answer = sequence.answer;
+  const std::span skippable(answer.tokens().data(), whole_blocks(answer.skippable_tokens()));
+  int64_t seen_tokens = cache_.resume(sequence.holding, answer.salt(), skippable);
+  const int64_t resumed = sequence.holding.confirmed_tokens;
+
+  for (const auto& [id, other] : running_) {
+    const int64_t confirmed = other.holding.confirmed_tokens;
+    if (confirmed >= other.shareable_tokens || other.answer.salt() != answer.salt()) continue;
+    const std::span shareable(other.answer.tokens().data(), other.shareable_tokens);
+    const int64_t common =
+        whole_blocks(std::ranges::mismatch(skippable, shareable).in1 - skippable.begin());
+    const int64_t known = std::max(resumed, confirmed);
+    const int64_t gain = capacity_.slots == 0
+                             ? whole_blocks(known) + kPageTokens
+                             : first_after(other.snapshots, known).value_or(common + 1);
+    if (gain <= common) {
+      cache_.release(sequence.holding);
+      return false;
+    }
+    seen_tokens = std::max(seen_tokens, common);
+  }
+  sequence.shareable_tokens = whole_blocks(answer.length() - 1);
+  if (capacity_.slots > 0) {
+    sequence.snapshots = snapshot_places(seen_tokens, sequence.shareable_tokens);
+  }
   return true;
 }
 
-void Scheduler::release_pages(Sequence& sequence) {
-  free_pages_.insert(free_pages_.end(), sequence.pages.rbegin(), sequence.pages.rend());
-  sequence.pages.clear();
-  sequence.cached = 0;
+// Adds as much of the sequence as leaves a token for each later one; perhaps nothing.
+Cache::Shortage Scheduler::add_span(Draft& draft, Queue::iterator entry, int64_t later_sequences,
+                                    int64_t spare_pages) {
+  Sequence& sequence = entry->second;
+  Answer& answer = sequence.answer;
+  const int64_t first = sequence.holding.scheduled_tokens;
+  int64_t room = capacity_.step_tokens - draft.tokens;
+  if (answer.scores_prompt()) room = std::min(room, capacity_.logit_rows - draft.logit_rows);
+  const bool edits_fit = draft.logit_edits + answer.most_edits() <= capacity_.logit_edits;
+  const std::optional<int64_t> snapshot = first_after(sequence.snapshots, first);
+  const int64_t end =
+      std::min({first + room - later_sequences, answer.ready_tokens(),
+                answer.length() - (edits_fit ? 0 : 1), snapshot.value_or(answer.length())});
+  if (end <= first) return Cache::Shortage::none;
+
+  Span span{.request = entry->first,
+            .admission = sequence.admission,
+            .first_position = first,
+            .ids = TokenIds(answer.tokens().begin() + first, answer.tokens().begin() + end),
+            .leaves_snapshot = end == snapshot};
+  const Cache::Shortage shortage =
+      cache_.place(sequence.holding, span, answer.length(), spare_pages);
+  if (shortage != Cache::Shortage::none) return shortage;
+
+  answer.ask(span, draft.logit_rows);
+  draft.tokens += end - first;
+  draft.logit_rows += span.logit_rows;
+  if (span.adjustment) draft.logit_edits += std::ssize(span.adjustment->edits);
+  draft.step.push_back(std::move(span));
+  return Cache::Shortage::none;
+}
+
+void Scheduler::preempt_youngest() {
+  auto entry = running_.extract(std::prev(running_.end()));
+  cache_.release(entry.mapped().holding);
+  entry.mapped().admission = 0;
+  waiting_.insert(std::move(entry));
+  ++totals_.preemptions;
 }
 
 }  // namespace nybble::engine

@@ -40,6 +40,7 @@ StepShape shape_of(const Step& step, const Capacity& capacity, bool pad_decode) 
     pages = std::max(pages, ceil_div(span.end_position(), kPageTokens));
   }
   shape.table_pages = std::min(next_power_of_two(pages), largest.table_pages);
+  shape.window_table_pages = std::min(shape.table_pages, largest.window_table_pages);
   if (pad_decode && is_decode(step)) {
     shape.sequences = std::min(padded_batch(shape.sequences), largest.sequences);
     shape.tokens = shape.logit_rows = shape.sequences;
@@ -48,9 +49,11 @@ StepShape shape_of(const Step& step, const Capacity& capacity, bool pad_decode) 
 }
 
 StepShape largest_shape(const Capacity& capacity) {
+  const int64_t table_pages = ceil_div(capacity.context, kPageTokens);
   return {.tokens = capacity.step_tokens,
           .sequences = capacity.sequences,
-          .table_pages = ceil_div(capacity.context, kPageTokens),
+          .table_pages = table_pages,
+          .window_table_pages = capacity.window > 0 ? table_pages : 0,
           .logit_rows = capacity.logit_rows,
           .earlier_tokens = capacity.logit_rows};
 }
@@ -62,6 +65,8 @@ StepBlock::StepBlock(const StepShape& shape) : shape_(shape) {
   words[StepGraph::kRowSequences] = shape.tokens;
   words[StepGraph::kSpans] = 2 * shape.sequences;
   words[StepGraph::kPageTable] = shape.sequences * shape.table_pages;
+  words[StepGraph::kWindowPageTable] = shape.sequences * shape.window_table_pages;
+  words[StepGraph::kStateSlots] = 2 * shape.sequences;
   words[StepGraph::kLogitRows] = shape.logit_rows;
   words[StepGraph::kSettings] = shape.logit_rows * int64_t{sizeof(SampleSettings)} / 4;
   for (int i = 0; i < kInputs; ++i) {
@@ -94,12 +99,18 @@ void StepBlock::write(const Step& step, std::byte* block) const {
     std::fill_n(array(StepGraph::kRowSequences) + row, count, sequence);
     std::copy_n(span.pages.begin(), ceil_div(span.end_position(), kPageTokens),
                 array(StepGraph::kPageTable) + sequence * shape_.table_pages);
+    // A kernel may prefetch through an entry that it will not use.
+    std::ranges::replace_copy(
+        span.window_pages,
+        array(StepGraph::kWindowPageTable) + sequence * shape_.window_table_pages, kNoUnit, 0);
+    array(StepGraph::kStateSlots)[2 * sequence] = span.read_slot;
+    array(StepGraph::kStateSlots)[2 * sequence + 1] = span.write_slot;
     row += count;
 
     int32_t* logit_rows = array(StepGraph::kLogitRows) + logit_row;
     std::iota(logit_rows, logit_rows + span.logit_rows, row - span.logit_rows);
-    std::fill_n(settings + logit_row, span.logit_rows, span.settings);
     logit_row += span.logit_rows;
+    if (span.answers) settings[logit_row - 1] = span.settings;
   }
 }
 

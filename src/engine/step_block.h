@@ -9,7 +9,7 @@
 
 namespace nybble::engine {
 
-// Whether each span is one token that samples the next.
+// Whether each span is one token, with logits.
 bool is_decode(const Step& step);
 
 // The shape that a step runs at. Page tables come in a few widths, so that plans are reused, and

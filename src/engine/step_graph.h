@@ -16,6 +16,8 @@ struct StepGraph {
     kRowSequences,
     kSpans,
     kPageTable,
+    kWindowPageTable,
+    kStateSlots,
     kLogitRows,
     kSettings,
     kEarlierTokens,  // The step before's kTokens. It is the only input that the host does not send.
@@ -29,11 +31,14 @@ struct StepGraph {
 struct StepShape {
   int64_t tokens = 0;
   int64_t sequences = 0;
-  int64_t table_pages = 0;  // The width of the page table.
+  int64_t table_pages = 0;         // The width of the page table.
+  int64_t window_table_pages = 0;  // The same, or 0 if no layer has a window.
   int64_t logit_rows = 0;
   int64_t earlier_tokens = 0;
 
-  Sizes sizes() const { return {tokens, sequences, table_pages, logit_rows, earlier_tokens}; }
+  Sizes sizes() const {
+    return {tokens, sequences, table_pages, window_table_pages, logit_rows, earlier_tokens};
+  }
 };
 
 StepGraph build_step_graph(const Checkpoint& checkpoint, const models::BuildOptions& options);

@@ -84,7 +84,9 @@ ValueId GraphBuilder::activate(ValueId x, Activation activation, ValueId up) {
 }
 
 ValueId GraphBuilder::attention(ValueId qkv, const RaggedBatch& batch, const AttentionOp& op) {
-  return node(op, {qkv, batch.positions, batch.row_sequences, batch.spans, batch.page_table})[0];
+  const bool has_own_table = op.window != 0 && batch.window_page_table != kAbsent;
+  const ValueId table = has_own_table ? batch.window_page_table : batch.page_table;
+  return node(op, {qkv, batch.positions, batch.row_sequences, batch.spans, table})[0];
 }
 
 ValueId GraphBuilder::binary(BinaryOp::Kind kind, ValueId a, ValueId b) {

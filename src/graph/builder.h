@@ -41,7 +41,8 @@ struct RaggedBatch {
   ValueId row_sequences = kAbsent;
   ValueId spans = kAbsent;
   ValueId page_table = kAbsent;
-  ValueId state_slots = kAbsent;  // RecurrentOp's `slots`.
+  ValueId window_page_table = kAbsent;  // If given, for the layers that have a window.
+  ValueId state_slots = kAbsent;        // RecurrentOp's `slots`.
 };
 
 // Builds a graph and checks each node as it is added; graph/ops says what the ops compute. Write

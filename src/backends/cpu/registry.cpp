@@ -31,6 +31,8 @@ struct Registry {
     add_for_each_set<plan_rms_norm>("rms_norm", launch_rms_norm);
     add_for_each_set<plan_activate>("activate", launch_activate);
     add_for_each_set<plan_sample>("sample", launch_sample);
+    add_for_each_set<plan_logprobs>("logprobs", launch_logprobs);
+    add("adjust_logits", plan_adjust_logits, launch_adjust_logits);
     add("binary", plan_binary, launch_binary);
     add("cast", plan_cast, launch_cast);
     add("concat", plan_concat, launch_concat);

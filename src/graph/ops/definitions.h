@@ -15,6 +15,7 @@
 namespace nybble {
 
 OpDefinition define_activate();
+OpDefinition define_adjust_logits();
 OpDefinition define_attention();
 OpDefinition define_binary();
 OpDefinition define_cast();
@@ -22,6 +23,7 @@ OpDefinition define_concat();
 OpDefinition define_embedding();
 OpDefinition define_feed_tokens();
 OpDefinition define_linear();
+OpDefinition define_logprobs();
 OpDefinition define_moe();
 OpDefinition define_quantize();
 OpDefinition define_recurrent();

@@ -3,207 +3,330 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 #include <random>
-#include <set>
 #include <utility>
 
-#include "graph/ops/attention.h"
+#include "core/numeric.h"
+#include "engine/fake_device.h"
 
 namespace nybble::engine {
 namespace {
 
-constexpr int32_t kVocabulary = 500;
+using test::FakeModel;
 
-// A stand-in for a model, whose next token depends on the draw and on every token before it.
-int32_t next_token(const TokenIds& context, float draw) {
-  auto hash = static_cast<uint64_t>(draw * 0x1p24F);
-  for (const int32_t id : context) hash = (hash ^ id) * 0x9E3779B97F4A7C15 + 1;
-  const auto token = static_cast<int32_t>((hash >> 20) % kVocabulary);
-  return token == 0 ? -1 : token;
-}
+struct Transcript {
+  TokenIds tokens;
+  FinishReason finish = FinishReason::none;
+  std::vector<float> prompt_logprobs;
 
-// Runs steps as a device would: it caches ids in the pages, and reads its context from them.
-class FakeDevice {
- public:
-  explicit FakeDevice(const Capacity& capacity)
-      : capacity_(capacity), cache_(capacity.pages * kPageTokens) {}
-
-  TokenIds run(const Step& step) {
-    check_limits(step);
-    TokenIds sampled;
-    for (const Span& span : step) {
-      TokenIds context;
-      for (int64_t position = 0; position < span.end_position(); ++position) {
-        int32_t& cached =
-            cache_.at(span.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
-        if (position >= span.first_position) {
-          const int32_t id = span.ids[position - span.first_position];
-          cached = id < 0 ? earlier_.at(-id - 1) : id;
-        }
-        context.push_back(cached);
-      }
-      if (span.logit_rows == 1) sampled.push_back(next_token(context, span.settings.draw));
-    }
-    earlier_ = sampled;
-    return sampled;
-  }
-
- private:
-  void check_limits(const Step& step) const {
-    int64_t tokens = 0;
-    std::set<int32_t> pages;
-    for (const Span& span : step) {
-      EXPECT_FALSE(span.ids.empty());
-      tokens += std::ssize(span.ids);
-      for (const int32_t page : span.pages) EXPECT_TRUE(pages.insert(page).second);
-    }
-    EXPECT_LE(tokens, capacity_.step_tokens);
-    EXPECT_LE(std::ssize(step), capacity_.sequences);
-  }
-
-  Capacity capacity_;
-  TokenIds cache_;
-  TokenIds earlier_;
+  bool operator==(const Transcript&) const = default;
 };
 
-Completion run_alone(const Request& request) {
-  std::mt19937_64 random(request.seed);
-  TokenIds context = request.prompt;
-  Completion completion;
-  while (completion.finish == FinishReason::none) {
-    const int32_t token = next_token(context, static_cast<float>(random() >> 40) / 0x1p24F);
-    context.push_back(token);
-    completion.tokens.push_back(token);
-    if (std::ssize(completion.tokens) == request.max_tokens) {
-      completion.finish = FinishReason::length;
+Transcript run_alone(const Request& request) {
+  Transcript result;
+  uint64_t state = 0;
+  for (const int32_t& id : request.prompt) {
+    if (request.prompt_logprobs && &id != request.prompt.data()) {
+      result.prompt_logprobs.push_back(FakeModel::logprob(state, id));
     }
-    if (token == request.stop_ids[0]) completion.finish = FinishReason::stop;
-    if (token < 0) completion.finish = FinishReason::error;
+    state = FakeModel::advance(state, id);
   }
-  return completion;
+  if (state == FakeModel::kNotFinite) result.prompt_logprobs.clear();
+
+  std::mt19937_64 random(request.seed);
+  uint64_t sum_of_uses = 0;
+  while (result.finish == FinishReason::none) {
+    const float draw = static_cast<float>(random() >> 40) / 0x1p24F;
+    const int32_t token = FakeModel::next_token(state, draw, sum_of_uses);
+    state = FakeModel::advance(state, token);
+    if (request.penalties.frequency != 0) sum_of_uses += token;
+    result.tokens.push_back(token);
+    if (std::ssize(result.tokens) == request.max_tokens) result.finish = FinishReason::length;
+    if (std::ranges::count(request.stop_ids, token) != 0) result.finish = FinishReason::stop;
+    if (token < 0) result.finish = FinishReason::error;
+  }
+  return result;
 }
 
-// Random arrivals and cancellations on a pool that is far too small for all of them.
+// A scheduler and a fake device, which checks each request that ends against a cold run.
+class Rig {
+ public:
+  explicit Rig(const Capacity& capacity, bool run_ahead = true)
+      : scheduler(capacity), device_(capacity), run_ahead_(run_ahead) {}
+
+  struct Open {
+    Transcript expected;
+    Transcript received;
+    bool masked = false;
+  };
+
+  RequestId submit(const Request& request) {
+    const RequestId id = scheduler.add(Answer(request));
+    open[id] = {.expected = run_alone(request), .masked = request.masked};
+    return id;
+  }
+
+  // Returns what was launched.
+  Step step() {
+    Step step = scheduler.schedule();
+    std::optional<std::pair<Step, test::FakeDevice::Result>> launched;
+    if (!step.empty()) launched.emplace(step, device_.run(step));
+    if (run_ahead_) std::swap(launched, in_flight_);
+    if (launched) {
+      const auto& [tokens, logprobs] = launched->second;
+      for (const NewToken& token : scheduler.complete(launched->first, {tokens, logprobs})) {
+        receive(token);
+      }
+    }
+    return step;
+  }
+
+  void drain() {
+    for (int steps = 0; steps < 10000 && !scheduler.empty(); ++steps) step();
+    EXPECT_TRUE(open.empty());
+    EXPECT_EQ(scheduler.stats().cache_usage, 0);
+  }
+
+  // How much of the prompt came from the cache.
+  int64_t serve(const TokenIds& prompt, const std::string& salt = {}) {
+    const RequestId id = submit({.prompt = prompt, .max_tokens = 3, .cache_salt = salt});
+    drain();
+    return cached_tokens.at(id);
+  }
+
+  Scheduler scheduler;
+  std::map<RequestId, Open> open;
+  std::map<RequestId, int64_t> cached_tokens;
+
+ private:
+  void receive(const NewToken& token) {
+    Open& request = open.at(token.request);
+    cached_tokens[token.request] = token.cached_tokens;
+    request.received.tokens.push_back(token.token);
+    request.received.finish = token.finish;
+    for (const Logprobs& entry : token.prompt_logprobs) {
+      request.received.prompt_logprobs.push_back(entry.logprob);
+    }
+    if (token.finish == FinishReason::none) return;
+    EXPECT_EQ(request.received, request.expected);
+    open.erase(token.request);
+  }
+
+  test::FakeDevice device_;
+  bool run_ahead_;
+  std::optional<std::pair<Step, test::FakeDevice::Result>> in_flight_;
+};
+
+// `count` more tokens, none of them poison.
+TokenIds extended(TokenIds ids, int64_t count, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  for (int64_t i = 0; i < count; ++i) {
+    ids.push_back(static_cast<int32_t>(1 + random() % (FakeModel::kVocabulary - 1)));
+  }
+  return ids;
+}
+
+// Random arrivals and cancellations on pools that are far too small for all of them.
 class Simulation {
  public:
   explicit Simulation(uint64_t seed)
-      : random_(seed), capacity_(random_capacity()), scheduler_(capacity_), device_(capacity_) {}
+      : random_(seed), capacity_(random_capacity()), rig_(capacity_, seed % 4 != 0) {}
 
-  void run(bool run_ahead) {
+  EngineStats run() {
     constexpr int kArrivalSteps = 200;
-    std::optional<std::pair<Step, TokenIds>> in_flight;
-    for (int clock = 0; clock < kArrivalSteps || !scheduler_.empty(); ++clock) {
-      if (clock < kArrivalSteps && between(0, 7) == 0) submit();
-      if (!open_.empty() && between(0, 99) == 0) cancel();
-
-      std::optional<std::pair<Step, TokenIds>> launched;
-      if (Step step = scheduler_.schedule(); !step.empty()) {
-        TokenIds sampled = device_.run(step);
-        launched.emplace(std::move(step), std::move(sampled));
+    int idle_steps = 0;
+    for (int clock = 0; clock < kArrivalSteps || !rig_.scheduler.empty(); ++clock) {
+      if (clock < kArrivalSteps && one_in(8)) submit();
+      if (!rig_.open.empty() && one_in(100)) cancel();
+      const bool gives_masks = one_in(2);
+      for (const auto& [id, request] : rig_.open) {
+        if (request.masked && gives_masks) rig_.scheduler.allow(id, {});
       }
-      // Nobody starves if the oldest request is served in every step that it can be.
-      const auto serves_oldest = [&](const auto& work) {
-        return work && work->first.front().request <= open_.begin()->first;
-      };
-      ASSERT_TRUE(open_.empty() || serves_oldest(launched) || serves_oldest(in_flight));
-      if (run_ahead) std::swap(launched, in_flight);
-      if (launched) receive(scheduler_.complete(launched->first, launched->second));
+      // Each span is progress that only an older request can undo, so nobody starves unless the
+      // scheduler falls idle or goes round in circles.
+      idle_steps =
+          rig_.step().empty() && !rig_.open.empty() ? idle_steps + (gives_masks ? 1 : 0) : 0;
+      if (idle_steps > 2 || clock > 100 * kArrivalSteps) {
+        ADD_FAILURE() << "stuck at step " << clock;
+        break;
+      }
     }
-    EXPECT_TRUE(open_.empty());
-    EXPECT_EQ(scheduler_.free_pages(), capacity_.pages);
+    rig_.drain();
+    return rig_.scheduler.stats();
   }
 
  private:
-  struct Open {
-    Completion expected;
-    TokenIds received;
-  };
-
   int64_t between(int64_t low, int64_t high) {
     return low + static_cast<int64_t>(random_() % (high - low + 1));
   }
+  bool one_in(int64_t count) { return between(1, count) == 1; }
 
   Capacity random_capacity() {
-    const int64_t pages = between(1, 10);
-    const int64_t sequences = between(1, 8);
-    return {.context = std::min<int64_t>(pages, 4) * kPageTokens,
-            .pages = pages,
-            .sequences = sequences,
-            .step_tokens = between(sequences, 100)};
+    Capacity capacity{.pages = between(1, 14), .sequences = between(1, 8)};
+    capacity.context = std::min<int64_t>(capacity.pages, 6) * kPageTokens;
+    capacity.step_tokens = between(capacity.sequences, 150);
+    capacity.logit_rows = between(capacity.sequences, capacity.step_tokens);
+    capacity.logit_edits = FakeModel::kVocabulary;
+    capacity.prefix_caching = !one_in(5);
+    if (one_in(2)) capacity.slots = capacity.sequences + between(1, 4);
+    if (one_in(2)) {
+      capacity.window = between(1, 150);
+      capacity.window_pages =
+          ceil_div(capacity.window + capacity.step_tokens, kPageTokens) + between(1, 5);
+    }
+    return capacity;
   }
 
+  // Prompts start with one of a few prefixes.
   void submit() {
-    const auto random_id = [&] { return static_cast<int32_t>(between(1, kVocabulary - 1)); };
-    Request request{.prompt = TokenIds(between(1, capacity_.context - 1)),
-                    .seed = random_(),
-                    .stop_ids = {random_id()}};
-    std::ranges::generate(request.prompt, random_id);
-    request.max_tokens = between(1, capacity_.context - std::ssize(request.prompt));
-    open_[scheduler_.add(request)].expected = run_alone(request);
+    const int64_t length = between(1, capacity_.context - 1);
+    const int64_t shared = one_in(3) ? length : between(0, length);
+    Request request{
+        .prompt = extended(extended({}, shared, between(0, 1)), length - shared, random_()),
+        .max_tokens = between(1, std::min<int64_t>(capacity_.context - length, 100)),
+        .seed = random_(),
+        .stop_ids = extended({}, 1, random_()),
+        .masked = one_in(8),
+        .cache_salt = one_in(8) ? "salt" : ""};
+    if (one_in(20)) request.prompt[between(0, length - 1)] = FakeModel::kPoison;
+    if (one_in(3)) request.penalties = {.repetition = 2, .frequency = 1};
+    if (one_in(8)) request.prompt_logprobs = 0;
+    rig_.submit(request);
   }
 
   void cancel() {
-    const auto victim = std::next(open_.begin(), between(0, std::ssize(open_) - 1));
-    scheduler_.remove(victim->first);
-    open_.erase(victim);
-  }
-
-  void receive(const std::vector<NewToken>& tokens) {
-    for (const NewToken& token : tokens) {
-      Open& request = open_.at(token.request);
-      request.received.push_back(token.token);
-      if (token.finish == FinishReason::none) continue;
-      EXPECT_EQ(request.received, request.expected.tokens);
-      EXPECT_EQ(token.finish, request.expected.finish);
-      open_.erase(token.request);
-    }
+    const auto victim = std::next(rig_.open.begin(), between(0, std::ssize(rig_.open) - 1));
+    rig_.scheduler.remove(victim->first);
+    rig_.open.erase(victim);
   }
 
   std::mt19937_64 random_;
   Capacity capacity_;
-  Scheduler scheduler_;
-  FakeDevice device_;
-  std::map<RequestId, Open> open_;
+  Rig rig_;
 };
 
-TEST(Scheduler, EveryRequestEndsAsIfAloneAndAllPagesComeBack) {
-  for (uint64_t seed = 0; seed < 200 && !HasFailure(); ++seed) {
+TEST(Scheduler, EveryRequestEndsAsIfAloneAndAllUnitsComeBack) {
+  int64_t preemptions = 0;
+  int64_t reused_tokens = 0;
+  for (uint64_t seed = 0; seed < 400 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    Simulation(seed).run(seed % 2 == 0);
+    const EngineStats stats = Simulation(seed).run();
+    preemptions += stats.preemptions;
+    reused_tokens += stats.prefix_hit_tokens;
   }
+  EXPECT_GT(preemptions, 100);
+  EXPECT_GT(reused_tokens, 10000);
+}
+
+constexpr Capacity kRoomy{.context = 4096,
+                          .pages = 256,
+                          .sequences = 8,
+                          .step_tokens = 100,
+                          .logit_rows = 8,
+                          .prefix_caching = true};
+
+Capacity with_slots(Capacity capacity) {
+  capacity.slots = capacity.sequences + 1;
+  return capacity;
+}
+
+Capacity with_window(Capacity capacity, int64_t window, int64_t pages) {
+  capacity.window = window;
+  capacity.window_pages = pages;
+  return capacity;
 }
 
 TEST(Scheduler, DecodingGoesOnWhileALongPromptIsReadInChunks) {
-  Scheduler scheduler({.context = 1024, .pages = 32, .sequences = 4, .step_tokens = 100});
-  scheduler.add({.prompt = {1, 2}, .max_tokens = 50});
-  scheduler.complete(scheduler.schedule(), TokenIds{7});
-  scheduler.add({.prompt = TokenIds(250, 3), .max_tokens = 1});
+  Rig rig(kRoomy);
+  rig.submit({.prompt = {1, 2}, .max_tokens = 50});
+  rig.step();
+  rig.submit({.prompt = TokenIds(250, 3), .max_tokens = 1});
   for (const int64_t end : {99, 198, 250}) {
-    const Step step = scheduler.schedule();
+    const Step step = rig.step();
     ASSERT_EQ(step.size(), 2);
-    EXPECT_EQ(step[0].ids, TokenIds{7});
+    EXPECT_TRUE(step[0].answers);
     EXPECT_EQ(step[1].end_position(), end);
-    EXPECT_EQ(step[1].logit_rows, end == 250 ? 1 : 0);
-    scheduler.complete(step, TokenIds{7, 8});
+    EXPECT_EQ(step[1].answers, end == 250);
   }
 }
 
-TEST(Scheduler, TheYoungestGivesUpItsPagesAndStartsAgain) {
-  Scheduler scheduler({.context = 256, .pages = 4, .sequences = 2, .step_tokens = 256});
-  scheduler.add({.prompt = TokenIds(64, 1), .max_tokens = 66});
-  const RequestId youngest = scheduler.add({.prompt = TokenIds(64, 2), .max_tokens = 66});
-  for (int i = 0; i < 65; ++i) {
-    ASSERT_EQ(scheduler.complete(scheduler.schedule(), TokenIds{5, 6}).size(), 2);
-  }
-  ASSERT_EQ(scheduler.complete(scheduler.schedule(), TokenIds{5}).size(), 1);
+TEST(Scheduler, ARequestThatWaitsForItsMaskHoldsNobodyUp) {
+  Rig rig(kRoomy);
+  const RequestId masked = rig.submit({.prompt = {1, 2, 3}, .max_tokens = 1, .masked = true});
+  rig.submit({.prompt = {4}, .max_tokens = 5});
+  for (int i = 0; i < 10; ++i) rig.step();
+  EXPECT_EQ(rig.open.size(), 1);
+  EXPECT_TRUE(rig.open.at(masked).received.tokens.empty());
+  rig.scheduler.allow(masked, {});
+  rig.drain();
+}
 
-  const Step again = scheduler.schedule();
-  ASSERT_EQ(again.size(), 1);
-  EXPECT_EQ(again[0].request, youngest);
-  EXPECT_EQ(again[0].first_position, 0);
-  EXPECT_EQ(again[0].ids.size(), 129);
+TEST(Scheduler, ARequestEvictedInMidPromptResumesFromWhatIsLeft) {
+  for (Capacity capacity : {kRoomy, with_window(kRoomy, 64, 12), with_slots(kRoomy)}) {
+    capacity.pages = 12;
+    capacity.step_tokens = 8;
+    Rig rig(capacity);
+    rig.submit({.prompt = extended({}, 60, 1), .max_tokens = 75, .seed = 1});
+    const RequestId evicted = rig.submit({.prompt = extended({}, 630, 2), .max_tokens = 5});
+    while (rig.scheduler.stats().preemptions == 0 && !rig.scheduler.empty()) rig.step();
+    ASSERT_TRUE(rig.open.at(evicted).received.tokens.empty());
+    const int64_t computed = rig.scheduler.stats().computed_tokens;
+    rig.drain();
+    if (capacity.slots == 0) EXPECT_LT(rig.scheduler.stats().computed_tokens - computed, 300);
+  }
+}
+
+TEST(PrefixCache, AHitNeedsTheSameIdsAndSalt) {
+  Rig rig(kRoomy);
+  TokenIds prompt = extended({}, 256, 1);
+  EXPECT_EQ(rig.serve(prompt), 0);
+  EXPECT_EQ(rig.serve(prompt), 192);  // The last token's logits are needed.
+  EXPECT_EQ(rig.serve(prompt, "salt"), 0);
+  EXPECT_EQ(rig.serve(prompt, "salt"), 192);
+  prompt[127] = prompt[127] % 100 + 1;
+  EXPECT_EQ(rig.serve(prompt), 64);
+  EXPECT_EQ(rig.scheduler.stats().prefix_queried_tokens, 5 * 256);
+  EXPECT_EQ(rig.scheduler.stats().prefix_hit_tokens, 2 * 192 + 64);
+}
+
+TEST(PrefixCache, AStepThatIsNotFiniteLeavesNothing) {
+  Rig rig(kRoomy);
+  TokenIds prompt = extended({}, 90, 1);
+  prompt.push_back(FakeModel::kPoison);
+  rig.serve(prompt);
+  prompt.pop_back();
+  EXPECT_EQ(rig.serve(prompt), 0);
+}
+
+TEST(PrefixCache, RequestsThatArriveTogetherReadTheirPromptOnce) {
+  for (const Capacity& capacity : {kRoomy, with_slots(kRoomy)}) {
+    Rig rig(capacity);
+    for (uint64_t seed = 0; seed < 8; ++seed) {
+      rig.submit({.prompt = extended({}, 645, 1), .max_tokens = 1, .seed = seed});
+    }
+    rig.drain();
+    EXPECT_EQ(rig.scheduler.stats().computed_tokens, 640 + 8 * 5);
+  }
+}
+
+TEST(PrefixCache, SnapshotsLandWhereThePromptsPart) {
+  for (const int64_t shared : {1500, 1600}) {
+    Rig rig(with_slots(kRoomy));
+    for (uint64_t turn = 0; turn < 64; ++turn) {
+      const std::array<int64_t, 3> expected{0, 1024, shared / kPageTokens * kPageTokens};
+      EXPECT_EQ(rig.serve(extended(extended({}, shared, 99), 2200 - shared, turn)),
+                expected.at(std::min<uint64_t>(turn, 2)));
+    }
+  }
+}
+
+TEST(PrefixCache, AWindowNeedsFewPagesAndItsEndCanBeEdited) {
+  Rig rig(with_window(kRoomy, 1024, 22));
+  EXPECT_EQ(rig.serve(extended(extended({}, 2970, 1), 30, 2)), 0);
+  EXPECT_EQ(rig.serve(extended(extended({}, 2970, 1), 30, 3)), 2944);
 }
 
 }  // namespace

@@ -16,11 +16,13 @@ namespace nybble::cpu {
 Plan plan_activate(const Problem& problem, const InstructionSet& set);
 PlanOrRejection plan_attention(const Problem& problem, const InstructionSet& set);
 Plan plan_linear(const Problem& problem, const InstructionSet& set);
+Plan plan_logprobs(const Problem& problem, const InstructionSet& set);
 Plan plan_moe(const Problem& problem, const InstructionSet& set);
 Plan plan_recurrent(const Problem& problem, const InstructionSet& set);
 Plan plan_rms_norm(const Problem& problem, const InstructionSet& set);
 Plan plan_sample(const Problem& problem, const InstructionSet& set);
 
+PlanOrRejection plan_adjust_logits(const Problem& problem);
 PlanOrRejection plan_binary(const Problem& problem);
 PlanOrRejection plan_cast(const Problem& problem);
 PlanOrRejection plan_concat(const Problem& problem);
@@ -32,6 +34,7 @@ PlanOrRejection plan_sigmoid_gate(const Problem& problem);
 PlanOrRejection plan_take_rows(const Problem& problem);
 
 void launch_activate(const Plan& plan, const LaunchArgs& args);
+void launch_adjust_logits(const Plan& plan, const LaunchArgs& args);
 void launch_attention(const Plan& plan, const LaunchArgs& args);
 void launch_binary(const Plan& plan, const LaunchArgs& args);
 void launch_cast(const Plan& plan, const LaunchArgs& args);
@@ -39,6 +42,7 @@ void launch_concat(const Plan& plan, const LaunchArgs& args);
 void launch_embedding(const Plan& plan, const LaunchArgs& args);
 void launch_feed_tokens(const Plan& plan, const LaunchArgs& args);
 void launch_linear(const Plan& plan, const LaunchArgs& args);
+void launch_logprobs(const Plan& plan, const LaunchArgs& args);
 void launch_moe(const Plan& plan, const LaunchArgs& args);
 void launch_quantize(const Plan& plan, const LaunchArgs& args);
 void launch_recurrent(const Plan& plan, const LaunchArgs& args);

@@ -10,9 +10,11 @@
 #include "core/error.h"
 #include "core/numeric.h"
 #include "graph/ops/activate.h"
+#include "graph/ops/adjust_logits.h"
 #include "graph/ops/cast.h"
 #include "graph/ops/concat.h"
 #include "graph/ops/feed_tokens.h"
+#include "graph/ops/logprobs.h"
 #include "graph/ops/rms_norm.h"
 #include "graph/ops/sample.h"
 #include "graph/ops/sigmoid_gate.h"
@@ -24,7 +26,7 @@ namespace {
 constexpr int64_t kMapBlocksPerProcessor = 16;
 constexpr int kMostTeamThreads = 1024;
 constexpr int kFewestBlockThreads = 128;
-constexpr int64_t kMostVocabulary = int64_t{1} << 30;
+constexpr int64_t kMostVocabulary = int64_t{1} << 28;
 
 MapSizes map_over(const Problem& problem, int64_t rows, int64_t columns, int width = kOctet) {
   const int64_t blocks = ceil_div(rows * ceil_div(columns, width), MapSizes::kThreads);
@@ -133,11 +135,22 @@ PlanOrRejection plan_quantize(const Problem& problem) {
                                            problem.node.as<QuantizeOp>(), x.dtype});
 }
 
+std::optional<Rejection> reject_vocabulary(const Operand& logits) {
+  if (logits.columns() <= kMostVocabulary) return std::nullopt;
+  return Rejection{text("takes at most {} tokens, not {}", kMostVocabulary, logits.columns())};
+}
+
+PlanOrRejection plan_over_logits(const Problem& problem) {
+  const Operand& logits = problem.inputs[0];
+  if (auto rejection = reject_vocabulary(logits)) return *rejection;
+  return make_plan(streaming_microseconds(problem),
+                   text("blocks of {} threads", LogitSizes::kThreads),
+                   LogitSizes{static_cast<int>(logits.rows()), static_cast<int>(logits.columns())});
+}
+
 PlanOrRejection plan_sample(const Problem& problem) {
   const Operand& logits = problem.inputs[SampleOp::kLogits];
-  if (logits.columns() > kMostVocabulary) {
-    return Rejection{text("takes at most {} tokens, not {}", kMostVocabulary, logits.columns())};
-  }
+  if (auto rejection = reject_vocabulary(logits)) return *rejection;
   // A row gets more blocks while processors are idle and each thread still has an octet to read.
   int blocks = 1;
   while (problem.device.architecture >= 90 && blocks < SampleSizes::kMostBlocks &&
@@ -165,10 +178,12 @@ TeamSizes teams_for(const Operand& x, const Device& device) {
 
 std::vector<KernelEntry> small_op_kernels() {
   return {{"cuda.activate", ActivateOp::kName, plan_activate},
+          {"cuda.adjust_logits", AdjustLogitsOp::kName, plan_over_logits},
           {"cuda.binary", BinaryOp::kName, plan_binary},
           {"cuda.cast", CastOp::kName, plan_cast},
           {"cuda.concat", ConcatOp::kName, plan_concat},
           {"cuda.feed_tokens", FeedTokensOp::kName, plan_feed_tokens},
+          {"cuda.logprobs", LogprobsOp::kName, plan_over_logits},
           {"cuda.quantize", QuantizeOp::kName, plan_quantize},
           {"cuda.rms_norm", RmsNormOp::kName, plan_rms_norm},
           {"cuda.rope", RopeOp::kName, plan_rope},

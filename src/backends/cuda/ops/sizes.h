@@ -102,4 +102,13 @@ struct SampleSizes {
   int warp_tokens = 0;     // Each warp has a run of this many, a multiple of kOctet.
 };
 
+// For adjust_logits and logprobs.
+struct LogitSizes {
+  static constexpr int kThreads = 1024;
+  static constexpr int kAdjustedTokens = 8 * kThreads;  // By one block.
+
+  int rows = 0;
+  int vocabulary = 0;
+};
+
 }  // namespace nybble::cuda
