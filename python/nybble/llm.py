@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from numbers import Number
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nybble import _native, checks
 from nybble._native import Error
@@ -18,8 +18,15 @@ from nybble.progress import progress_bar
 from nybble.sampling import SamplingParams
 from nybble.tokenizer import Tokenizer
 
-# Text, token ids, or vLLM's {"prompt": text} and {"prompt_token_ids": ids}.
+# Text, token ids, or vLLM's {"prompt": text} and {"prompt_token_ids": ids}, perhaps with a
+# "cache_salt".
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
+
+
+class _Encoded(NamedTuple):
+    text: str | None
+    ids: list[int]
+    cache_salt: str
 
 
 class LLM:
@@ -104,13 +111,15 @@ class LLM:
             )
         results: list[RequestOutput] = []
         with (
-            self._requests([ids for _, ids in encoded], sampling_params) as requests,
+            self._requests(encoded, sampling_params) as requests,
             progress_bar("Generating", show=use_tqdm and len(encoded) > 1) as progress,
         ):
-            for (text, ids), answers in zip(encoded, requests, strict=True):
+            for prompt, params, answers in zip(encoded, sampling_params, requests, strict=True):
                 progress(len(results), len(encoded))
                 outputs = [self._wait(answer, whole=True) for answer in answers.values()]
-                results.append(RequestOutput(str(min(answers)), text, ids, outputs))
+                result = RequestOutput(str(min(answers)), prompt.text, prompt.ids, outputs)
+                _describe_prompt(result, params, answers[min(answers)])
+                results.append(result)
         return results
 
     def chat(
@@ -142,7 +151,7 @@ class LLM:
         params = sampling_params or SamplingParams()
         if params.n != 1:
             raise Error(f"n: a stream holds one answer, found n={params.n}")
-        with self._requests([self._encode(prompt)[1]], [params]) as requests:
+        with self._requests([self._encode(prompt)], [params]) as requests:
             (answer,) = requests[0].values()
             while not (news := self._wait(answer, whole=False)).finished():
                 yield news
@@ -184,28 +193,29 @@ class LLM:
                 native.stop_token_ids = [*params.stop_token_ids, eos]
         return self.engine.submit(ids, native)
 
-    def _encode(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        if isinstance(prompt, Mapping):
-            if unknown := prompt.keys() - {"prompt", "prompt_token_ids"}:
-                raise Error(f"prompt: '{min(unknown)}' is not implemented")
-            text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        else:
-            text, ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+    def _encode(self, prompt: Prompt) -> _Encoded:
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            raise Error(f"prompt: '{min(unknown)}' is not implemented")
+        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
         if ids is None:
-            return text, self.tokenizer.encode(checks.text("prompt", text))
-        return text, checks.integers("prompt_token_ids", ids)
+            ids = self.tokenizer.encode(checks.text("prompt", text))
+        else:
+            ids = checks.integers("prompt_token_ids", ids)
+        return _Encoded(text, ids, prompt.get("cache_salt") or "")
 
     @contextmanager
     def _requests(
-        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams]
+        self, prompts: Sequence[_Encoded], params: Sequence[SamplingParams]
     ) -> Iterator[list[dict[int, Answer]]]:
         """Submits each prompt `n` times. Whatever is unfinished on leaving is cancelled."""
         requests: list[dict[int, Answer]] = [{} for _ in prompts]
         try:
             with self._lock:
-                for answers, ids, its_params in zip(requests, prompts, params, strict=True):
+                for answers, prompt, its_params in zip(requests, prompts, params, strict=True):
                     for index in range(its_params.n):
-                        request = self._submit(ids, its_params, index)
+                        request = self._submit(prompt, its_params, index)
                         answers[request] = self._open[request]
             yield requests
         finally:
@@ -214,12 +224,12 @@ class LLM:
                     for request in answers:
                         self._close(request)
 
-    def _submit(self, ids: list[int], params: SamplingParams, index: int) -> int:
+    def _submit(self, prompt: _Encoded, params: SamplingParams, index: int) -> int:
         if params.stop and not params.detokenize:
             raise Error("stop: stop strings need detokenize=True")
         has_text = params.detokenize and (self.has_tokenizer or params.stop)
         answer = Answer(index, params, self.tokenizer if has_text else None)
-        request = self.submit(ids, params, index)
+        request = self.submit(prompt.ids, params, index, cache_salt=prompt.cache_salt)
         self._open[request] = answer
         return request
 
@@ -237,9 +247,17 @@ class LLM:
                     return answer.take()
                 for new in self.engine.step():
                     if (growing := self._open.get(new.request)) is not None:
-                        growing.add(new.token, new.finish_reason)
+                        growing.receive(new)
                         if growing.finish_reason:
                             self._close(new.request)
+
+
+def _describe_prompt(result: RequestOutput, params: SamplingParams, answer: Answer) -> None:
+    assert answer.first is not None
+    result.num_cached_tokens = answer.first.cached_tokens
+    if params.prompt_logprobs is not None:
+        scored = map(answer.spell_out, result.prompt_token_ids[1:], answer.first.prompt_logprobs)
+        result.prompt_logprobs = [None, *scored]
 
 
 def _as_list(prompts: Any) -> list[Prompt]:

@@ -58,6 +58,7 @@ def test_each_way_to_stop_gives_its_reason(llm):
     assert ending(max_tokens=8) == ("[b]Hi \ufffd", "length", None)
     assert ending(stop="i 😀") == ("[b]H", "stop", "i 😀")
     assert ending(stop=["!?"]) == (ANSWER, "stop", None)
+    assert ending(stop="H", min_tokens=4) == (ANSWER, "stop", None)
     assert ending(stop_token_ids=[ord("H")]) == ("[b]", "stop", ord("H"))
     assert answer(llm, ignore_eos=True, max_tokens=14).token_ids[-3:] == [END_OF_TURN, 63, EOS]
     assert len(answer(llm, "~", max_tokens=None).token_ids) == CONTEXT - 2
@@ -122,14 +123,16 @@ def test_ctrl_c_interrupts_loading(scripted_model, monkeypatch):
 
 
 def test_fields_that_do_nothing_are_accepted():
-    assert SamplingParams(repetition_penalty=1.0, logprobs=None) == SamplingParams()
+    assert SamplingParams(bad_words=[], structured_outputs=None) == SamplingParams()
 
 
 @pytest.mark.parametrize(
     ("prompt", "params", "message"),
     [
-        (":", {"repetition_penalty": 1.1}, "repetition_penalty=1.1 is not implemented"),
-        (":", {"logprobs": 0}, "logprobs=0 is not implemented"),
+        (":", {"bad_words": ["a"]}, "bad_words=.* is not implemented"),
+        (":", {"logprobs": 21}, "logprobs: expected at most 20"),
+        (":", {"logit_bias": {"abc": 1}}, "logit_bias: expected an integer"),
+        (":", {"logit_bias": {"191222": -100}}, "logit_bias: token id 191222"),
         (":", {"temprature": 1}, "no field 'temprature'"),
         (":", {"temperature": -1}, "temperature"),
         (":", {"temperature": "hot"}, "temperature: expected a number"),

@@ -1,12 +1,15 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <random>
 
 #include "conformance/case.h"
 #include "core/error.h"
+#include "graph/ops/adjust_logits.h"
 #include "graph/ops/definitions.h"
+#include "graph/ops/logprobs.h"
 
 namespace nybble::test {
 namespace {
@@ -103,6 +106,83 @@ void damage(std::span<float> logits, int64_t row) {
   if (row % 5 == 2) std::ranges::fill(logits, -INFINITY);
 }
 
+void add_logprobs(Cases& cases, const char* name, int64_t vocabulary, RowEdit edit) {
+  const auto fill = [=](std::span<const Tensor> inputs) {
+    constexpr std::array kCounts{20, 0, 1, -1, 5, 20, 30};
+    std::mt19937 random(vocabulary);
+    for (int64_t row = 0; row < inputs[LogprobsOp::kTokens].count(); ++row) {
+      edit(row_of(inputs[LogprobsOp::kLogits], row), row);
+      ints(inputs[LogprobsOp::kCounts])[row] = kCounts.at(row % kCounts.size());
+      ints(inputs[LogprobsOp::kTokens])[row] =
+          row == 7 ? -1 : static_cast<int32_t>(random() % vocabulary);
+    }
+  };
+  GraphBuilder b;
+  const Dim rows = b.symbol("rows");
+  b.node(LogprobsOp{},
+         {b.input("logits", DType::f32, {rows, {vocabulary}}),
+          b.input("tokens", DType::i32, {rows}), b.input("counts", DType::i32, {rows})});
+  add_case(cases,
+           {.name = text("{} logits, {}", vocabulary, name),
+            .tolerance = rounding_tolerance(DType::f32),
+            .steps = steps_at({0, 1, vocabulary > 10000 ? 3 : 15}, fill)},
+           b);
+}
+
+// The usual comparison cannot subtract infinities.
+std::string judge_adjusted(const Case& test, std::span<const Tensor> inputs, const Tensor& found) {
+  ReferenceArgs args{.node = test.node(),
+                     .inputs = {inputs.begin(), inputs.end()},
+                     .outputs = {Tensor::empty(DType::f32, found.shape)}};
+  find_op(AdjustLogitsOp::kName).reference(args);
+  for (int64_t i = 0; i < found.count(); ++i) {
+    const float a = floats(found)[i];
+    const float b = args.output()[i];
+    if (a == b || (std::isnan(a) && std::isnan(b)) ||
+        (std::isfinite(b) && std::abs(a - b) <= 1e-5F * (1 + std::abs(b)))) {
+      continue;
+    }
+    return text("element {} is {}, expected {}", i, a, b);
+  }
+  return {};
+}
+
+void add_adjust_logits(Cases& cases, int32_t vocabulary) {
+  const int32_t row_edits = (vocabulary + 6) / 7;
+  const auto fill = [=](std::span<const Tensor> inputs) {
+    std::mt19937 random(vocabulary);
+    const auto below = [&](int32_t end) { return static_cast<int32_t>(random() % end); };
+    for (int32_t& word : ints(inputs[AdjustLogitsOp::kMasks]))
+      word = static_cast<int32_t>(random());
+    for (int32_t i = 0; i < 2 * row_edits; ++i) {
+      inputs[AdjustLogitsOp::kEdits].as<LogitEdit>()[i] = {
+          .token = vocabulary - 1 - i % row_edits * 7,
+          .uses = below(5) - 1,
+          .bias = i % 11 == 5 ? -INFINITY : static_cast<float>(below(5) - 2)};
+    }
+    for (int32_t row = 0; row < inputs[AdjustLogitsOp::kNewest].count(); ++row) {
+      if (row % 4 == 3) damage(row_of(inputs[AdjustLogitsOp::kLogits], row), row);
+      inputs[AdjustLogitsOp::kSettings].as<AdjustSettings>()[row] = {
+          .penalties = {.repetition = 1.3F, .presence = 0.5F, .frequency = -0.25F},
+          .first_edit = row % 2 * row_edits,
+          .edits = row % 5 == 4 ? 0 : row_edits,
+          .mask = row % 3 - 1};
+      const std::array newest{vocabulary - 1, below(vocabulary), vocabulary, -1};
+      ints(inputs[AdjustLogitsOp::kNewest])[row] = newest.at(row % newest.size());
+    }
+  };
+  GraphBuilder b;
+  const Dim rows = b.symbol("rows");
+  b.node(AdjustLogitsOp{},
+         {b.input("logits", DType::f32, {rows, {vocabulary}}),
+          b.input("settings", DType::i32, {rows, {6}}), b.input("newest", DType::i32, {rows}),
+          b.input("edits", DType::i32, {{int64_t{2} * row_edits}, {3}}),
+          b.input("masks", DType::i32, {{2}, {mask_words(vocabulary)}})});
+  Case& test = add_case(
+      cases, {.name = text("{} logits", vocabulary), .steps = steps_at({0, 1, 16}, fill)}, b);
+  test.judge = std::bind_front(judge_adjusted, test);
+}
+
 }  // namespace
 
 void add_sample_cases(Cases& cases) {
@@ -114,6 +194,13 @@ void add_sample_cases(Cases& cases) {
   add(cases, "many ties", 3001, {36}, tie);
   add(cases, "mostly masked", 3001, {84}, mask);
   add(cases, "not finite", 3001, {60}, damage);
+
+  for (const int32_t vocabulary : {1, 7, 4099, 50001}) {
+    add_logprobs(cases, "random", vocabulary, spread);
+    add_adjust_logits(cases, vocabulary);
+  }
+  add_logprobs(cases, "many ties", 3001, tie);
+  add_logprobs(cases, "not finite", 3001, damage);
 }
 
 }  // namespace nybble::test

@@ -19,18 +19,20 @@ RequestRules rules_for(const char* generation_config) {
 
 TEST(Request, StopsAtTheIdsOfBothFilesAndItsOwn) {
   const RequestRules rules = rules_for(R"({"eos_token_id": [45, 43]})");
-  EXPECT_EQ(rules.make_request({1}, {.stop_token_ids = {9}}).stop_ids, (TokenIds{9, 45, 43}));
+  EXPECT_EQ(rules.make_request({1}, {.stop_token_ids = {9}}).stop_ids, (TokenIds{9, 43, 45}));
   EXPECT_EQ(rules.make_request({1}, {.stop_token_ids = {9}, .ignore_eos = true}).stop_ids,
             TokenIds{9});
 }
 
 TEST(Request, TakesUnsetFieldsFromTheGenerationConfig) {
   const RequestRules rules =
-      rules_for(R"({"do_sample": true, "temperature": 0.5, "top_k": 20, "top_p": 0.75})");
+      rules_for(R"({"do_sample": true, "temperature": 0.5, "top_k": 20, "top_p": 0.75,
+                    "repetition_penalty": 1.25})");
   const Request request = rules.make_request({1, 2, 3}, {.top_k = -1});
   EXPECT_EQ(request.settings.temperature, 0.5F);
   EXPECT_EQ(request.settings.top_p, 0.75F);
   EXPECT_EQ(request.settings.top_k, 0);
+  EXPECT_EQ(request.penalties.repetition, 1.25F);
   EXPECT_EQ(request.max_tokens, 5);
   EXPECT_NE(request.seed, rules.make_request({1}, {}).seed);
 }
@@ -59,6 +61,12 @@ TEST(Request, BadSettingsAreRefusedByName) {
   EXPECT_REFUSED(rules.make_request({1}, {.min_p = 2}), "min_p");
   EXPECT_REFUSED(rules.make_request({1}, {.max_tokens = 0}), "max_tokens");
   EXPECT_REFUSED(rules.make_request({1}, {.stop_token_ids = {100}}), "stop_token_ids");
+  EXPECT_REFUSED(rules.make_request({1}, {.max_tokens = 2, .min_tokens = 3}), "min_tokens");
+  EXPECT_REFUSED(rules.make_request({1}, {.repetition_penalty = 0}), "repetition_penalty");
+  EXPECT_REFUSED(rules.make_request({1}, {.frequency_penalty = NAN}), "frequency_penalty");
+  EXPECT_REFUSED(rules.make_request({1}, {.logit_bias = {{191, -100}}}), "logit_bias", "191");
+  EXPECT_REFUSED(rules.make_request({1}, {.allowed_token_ids = {-1}}), "allowed_token_ids");
+  EXPECT_REFUSED(rules.make_request({1}, {.prompt_logprobs = 21}), "prompt_logprobs", "20");
   EXPECT_REFUSED(rules_for(R"({"top_p": 7})"), "generation_config.json: top_p");
 }
 
