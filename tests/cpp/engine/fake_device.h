@@ -80,7 +80,9 @@ class FakeDevice {
                at(window_pages_, span.window_pages, position).state == state);
     }
     EXPECT_TRUE(agree);
-    if (capacity_.slots > 0) EXPECT_EQ(span.read_slot < 0 ? 0 : slots_.at(span.read_slot), state);
+    if (capacity_.slots > 0) {
+      EXPECT_EQ(span.read_slot < 0 ? 0 : slots_.at(span.read_slot), state);
+    }
     return state;
   }
 
@@ -124,7 +126,9 @@ class FakeDevice {
       if (span.read_slot != span.write_slot) slots.insert(span.read_slot);
     }
     for (const engine::Span& span : step) {
-      if (capacity_.slots > 0) EXPECT_EQ(slots.count(span.write_slot), 1);
+      if (capacity_.slots > 0) {
+        EXPECT_EQ(slots.count(span.write_slot), 1);
+      }
     }
     EXPECT_LE(tokens, capacity_.step_tokens);
     EXPECT_LE(logit_rows, capacity_.logit_rows);

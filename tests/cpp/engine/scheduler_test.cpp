@@ -269,13 +269,15 @@ TEST(Scheduler, ARequestEvictedInMidPromptResumesFromWhatIsLeft) {
     capacity.pages = 12;
     capacity.step_tokens = 8;
     Rig rig(capacity);
-    rig.submit({.prompt = extended({}, 60, 1), .max_tokens = 75, .seed = 1});
+    rig.submit({.prompt = extended({}, 60, 1), .max_tokens = 75, .seed = 2});
     const RequestId evicted = rig.submit({.prompt = extended({}, 630, 2), .max_tokens = 5});
     while (rig.scheduler.stats().preemptions == 0 && !rig.scheduler.empty()) rig.step();
     ASSERT_TRUE(rig.open.at(evicted).received.tokens.empty());
     const int64_t computed = rig.scheduler.stats().computed_tokens;
     rig.drain();
-    if (capacity.slots == 0) EXPECT_LT(rig.scheduler.stats().computed_tokens - computed, 300);
+    if (capacity.slots == 0) {
+      EXPECT_LT(rig.scheduler.stats().computed_tokens - computed, 300);
+    }
   }
 }
 
