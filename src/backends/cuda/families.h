@@ -28,6 +28,7 @@ std::vector<NamedLaunch> recurrent_chunked_launches();
 
 std::vector<KernelEntry> small_op_kernels();
 std::vector<NamedLaunch> elementwise_launches();
+std::vector<NamedLaunch> logits_launches();
 std::vector<NamedLaunch> rowwise_launches();
 std::vector<NamedLaunch> sample_launches();
 
