@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -47,6 +48,16 @@ void allow_tokens(LLM& llm, RequestId request, const nb::bytes& bits) {
   std::memcpy(mask.data(), bits.data(), bits.size());
   llm.allow_tokens(request, std::move(mask));
 }
+
+// The loop's thread takes the GIL to log, so whoever waits for it to stop must not hold that.
+struct PythonStepLoop {
+  std::unique_ptr<StepLoop> loop;
+
+  explicit PythonStepLoop(LLM& llm) : loop(std::make_unique<StepLoop>(llm)) {}
+  ~PythonStepLoop() {
+    without_gil([this] { loop.reset(); });
+  }
+};
 
 void bind_generation(nb::module_& module) {
   module.attr("max_logprobs") = kMaxLogprobs;
@@ -137,11 +148,11 @@ void bind_llm(nb::module_& module) {
       .def("inject_failure",
            [](LLM& llm, const std::string& message) { engine_of(llm).inject_failure(message); });
 
-  nb::class_<StepLoop>(module, "StepLoop")
+  nb::class_<PythonStepLoop>(module, "StepLoop")
       .def(nb::init<LLM&>(), nb::keep_alive<1, 2>())
-      .def("fileno", &StepLoop::descriptor)
-      .def("take", [](StepLoop& loop) {
-        StepNews news = loop.take();
+      .def("fileno", [](const PythonStepLoop& self) { return self.loop->descriptor(); })
+      .def("take", [](PythonStepLoop& self) {
+        StepNews news = self.loop->take();
         return std::pair(std::move(news.tokens), std::move(news.step_tokens));
       });
 

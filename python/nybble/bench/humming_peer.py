@@ -13,7 +13,7 @@ from nybble.bench.peer import Peer, Product, Routes, for_each_expert
 from nybble.bench.shapes import LayerShape
 
 _E2M1 = {"dtype": "float4e2m1"}
-WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
+_WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
     "nvfp4": _E2M1 | {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
     "mxfp4": _E2M1 | {"group_size": 32, "scale_dtype": "float8e8m0"},
     "fp8": {"dtype": "float8e4m3"},
@@ -56,7 +56,7 @@ class Humming(Peer):
         self._layer = layer = HummingLayer(
             shape_n=weight.shape[1],
             shape_k=weight.shape[2],
-            weight_config=dict(WEIGHT_CONFIGS[format]),
+            weight_config=dict(_WEIGHT_CONFIGS[format]),
             input_config={"dtype": _INPUT_TYPES.get(activations, "bfloat16")},
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,

@@ -54,20 +54,20 @@ class Peer(abc.ABC):
 
 def activate(shape: LayerShape, x: Tensor) -> Tensor:
     """The gate is the first half of a gated layer's outputs."""
-    x, up = x.chunk(2, -1) if shape.gated else (x, None)
+    gate, up = x.chunk(2, -1) if shape.gated else (x, x)
     match shape.activation:
         case "swiglu" | "silu":
-            x = functional.silu(x)
+            gate = functional.silu(gate)
         case "geglu" | "gelu":
-            x = functional.gelu(x)
+            gate = functional.gelu(gate)
         case "geglu_tanh" | "gelu_tanh":
-            x = functional.gelu(x, approximate="tanh")
+            gate = functional.gelu(gate, approximate="tanh")
         case "relu2":
-            x = x.relu().square()
+            gate = gate.relu().square()
         case "clamped_swiglu":
-            x = x.clamp(max=7)
-            x, up = x * (1.702 * x).sigmoid(), up.clamp(-7, 7) + 1
-    return x if up is None else x * up
+            gate = gate.clamp(max=7)
+            gate, up = gate * (1.702 * gate).sigmoid(), up.clamp(-7, 7) + 1
+    return gate * up if shape.gated else gate
 
 
 def for_each_expert(distinct: Tensor, experts: int) -> Tensor:

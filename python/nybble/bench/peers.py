@@ -23,6 +23,8 @@ _MakePeer: TypeAlias = Callable[[Tensor, Tensor | None, int], Peer]
 _Call: TypeAlias = Callable[[], Tensor]
 _Cell: TypeAlias = dict[str, Any]
 
+_HUMMING_FORMATS = ("nvfp4", "mxfp4", "fp8", "fp8-channel", "int8", "int4")
+
 
 def time_peers(
     shape: LayerShape,
@@ -33,7 +35,8 @@ def time_peers(
     note: Callable[[str], None],
 ) -> None:
     """Adds to each cell's "peers". A peer that fails is reported, and the rest go on."""
-    torch.set_num_threads(info["processors"] if device == "cpu" else torch.get_num_threads())
+    if device == "cpu":
+        torch.set_num_threads(info["processors"])
     for name, make in _peers(shape, format, cells[0]["activations"], device).items():
         try:
             _time_peer(name, make, shape, cells, torch.device(device))
@@ -48,7 +51,7 @@ def _peers(shape: LayerShape, format: str, activations: str, device: str) -> dic
         return peers
     if format.startswith("fp8") and not shape.experts:
         peers["torch-fp8"] = torch_peer.Fp8
-    if format not in ("bf16", "fp16") and importlib.util.find_spec("humming"):
+    if format in _HUMMING_FORMATS and importlib.util.find_spec("humming"):
         for gemm_type in ("indexed", "grouped_contiguous") if shape.experts else ("dense",):
             peers[f"humming-{gemm_type.partition('_')[0]}"] = functools.partial(
                 _make_humming, format=format, activations=activations, gemm_type=gemm_type

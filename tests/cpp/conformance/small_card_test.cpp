@@ -8,6 +8,7 @@
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/matmul/plan.h"
 #include "conformance/harness.h"
+#include "nybble/error.h"
 #include "support/wrapped_backend.h"
 
 namespace nybble::test {
@@ -38,20 +39,28 @@ class SmallCard : public testing::TestWithParam<Limits> {
   }
 };
 
-TEST_P(SmallCard, EveryCaseHasAPlanWithinItsLimits) {
-  const Device device = shrunk(cuda::describe_target("h100"));
+void expect_within_limits(const Choice& choice, const Device& device) {
+  SCOPED_TRACE(choice.kernel->name + ": " + choice.plan.summary);
+  const auto plan = choice.plan.parameters<cuda::MatmulPlan>();
+  for (const cuda::Product& product : {plan.first, plan.second}) {
+    EXPECT_LE(product.shared_bytes, device.shared_bytes_per_block);
+    // Only few-token blocks, which wait for no other, may outnumber the multiprocessors.
+    EXPECT_TRUE(product.blocks <= device.processors || choice.kernel->name == cuda::kMoeStream);
+  }
+}
+
+TEST_P(SmallCard, EveryCaseFitsOrIsRefusedForItsSharedMemory) {
+  const Device tuned = cuda::describe_target("h100");
+  const Device device = shrunk(tuned);
   for (const Case& test : matmul_cases()) {
+    SCOPED_TRACE(test.name);
     for (const Step& step : test.steps) {
       const Problem problem = problem_for(test, step, device, ActivationMode::full);
-      const Choice choice = select_kernel(problem, cuda::kernels());
-      const auto plan = choice.plan.parameters<cuda::MatmulPlan>();
-      SCOPED_TRACE(test.name + ", " + choice.kernel->name + ": " + choice.plan.summary);
-      for (const cuda::Product& product : {plan.first, plan.second}) {
-        EXPECT_LE(product.shared_bytes, device.shared_bytes_per_block);
-        // Only few-token blocks, which wait for no other, may outnumber the multiprocessors.
-        if (choice.kernel->name != cuda::kMoeStream) {
-          EXPECT_LE(product.blocks, device.processors);
-        }
+      try {
+        expect_within_limits(select_kernel(problem, cuda::kernels()), device);
+      } catch (const Error& error) {
+        EXPECT_LT(device.shared_bytes_per_block, tuned.shared_bytes_per_block) << error.what();
+        EXPECT_NE(std::string(error.what()).find("shared memory"), std::string::npos);
       }
     }
   }
