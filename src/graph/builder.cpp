@@ -11,6 +11,7 @@
 #include "graph/ops/concat.h"
 #include "graph/ops/embedding.h"
 #include "graph/ops/feed_tokens.h"
+#include "graph/ops/head_linear.h"
 #include "graph/ops/reshape.h"
 #include "graph/ops/sample.h"
 #include "graph/ops/sigmoid_gate.h"
@@ -83,10 +84,12 @@ ValueId GraphBuilder::activate(ValueId x, Activation activation, ValueId up) {
   return node(ActivateOp{.activation = activation}, {x, up})[0];
 }
 
-ValueId GraphBuilder::attention(ValueId qkv, const RaggedBatch& batch, const AttentionOp& op) {
+ValueId GraphBuilder::attention(ValueId qkv, const RaggedBatch& batch, const AttentionOp& op,
+                                WeightId sinks) {
   const bool has_own_table = op.window != 0 && batch.window_page_table != kAbsent;
   const ValueId table = has_own_table ? batch.window_page_table : batch.page_table;
-  return node(op, {qkv, batch.positions, batch.row_sequences, batch.spans, table})[0];
+  return node(op, {qkv, batch.positions, batch.row_sequences, batch.spans, table},
+              {kAbsent, kAbsent, kAbsent, sinks})[0];
 }
 
 ValueId GraphBuilder::binary(BinaryOp::Kind kind, ValueId a, ValueId b) {
@@ -109,6 +112,10 @@ ValueId GraphBuilder::embedding(ValueId ids, WeightId table, DType dtype) {
 
 ValueId GraphBuilder::feed_tokens(ValueId ids, ValueId sampled) {
   return node(FeedTokensOp{}, {ids, sampled})[0];
+}
+
+ValueId GraphBuilder::head_linear(ValueId x, WeightId matrices, bool transposed) {
+  return node(HeadLinearOp{.transposed = transposed}, {x}, {matrices})[0];
 }
 
 ValueId GraphBuilder::linear(ValueId x, const LinearWeights& weights, const LinearOp& op) {

@@ -62,7 +62,8 @@ class GraphBuilder {
   const ValueType& type(ValueId value) const;
 
   ValueId activate(ValueId x, Activation activation, ValueId up = kAbsent);
-  ValueId attention(ValueId qkv, const RaggedBatch& batch, const AttentionOp& op);
+  ValueId attention(ValueId qkv, const RaggedBatch& batch, const AttentionOp& op,
+                    WeightId sinks = kAbsent);
   ValueId binary(BinaryOp::Kind kind, ValueId a, ValueId b);
   ValueId binary_constant(BinaryOp::Kind kind, ValueId a, WeightId constant);
   ValueId add(ValueId a, ValueId b) { return binary(BinaryOp::Kind::add, a, b); }
@@ -70,6 +71,7 @@ class GraphBuilder {
   ValueId concat(std::vector<ValueId> parts);
   ValueId embedding(ValueId ids, WeightId table, DType dtype = DType::bf16);
   ValueId feed_tokens(ValueId ids, ValueId sampled);
+  ValueId head_linear(ValueId x, WeightId matrices, bool transposed);
   // A gate and an up projection in different encodings are widened to one, with a warning.
   ValueId linear(ValueId x, const LinearWeights& weights, const LinearOp& op = {});
   ValueId moe(ValueId x, ValueId router_logits, const MoeWeights& weights, const MoeOp& op);

@@ -47,11 +47,11 @@ void check_operands(const Graph& graph, const Node& node, const OpDefinition& op
 
 std::span<const OpDefinition> op_definitions() {
   static const std::array table{
-      define_activate(),  define_attention(),     define_binary(),      define_cast(),
-      define_concat(),    define_embedding(),     define_feed_tokens(), define_linear(),
-      define_moe(),       define_quantize(),      define_recurrent(),   define_reshape(),
-      define_rms_norm(),  define_rope(),          define_sample(),      define_sigmoid_gate(),
-      define_take_rows(), define_adjust_logits(), define_logprobs(),
+      define_activate(),     define_attention(), define_binary(),        define_cast(),
+      define_concat(),       define_embedding(), define_feed_tokens(),   define_head_linear(),
+      define_linear(),       define_moe(),       define_quantize(),      define_recurrent(),
+      define_reshape(),      define_rms_norm(),  define_rope(),          define_sample(),
+      define_sigmoid_gate(), define_take_rows(), define_adjust_logits(), define_logprobs(),
   };
   return table;
 }

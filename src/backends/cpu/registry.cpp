@@ -38,6 +38,7 @@ struct Registry {
     add("concat", plan_concat, launch_concat);
     add("embedding", plan_embedding, launch_embedding);
     add("feed_tokens", plan_feed_tokens, launch_feed_tokens);
+    add("head_linear", plan_head_linear, launch_head_linear);
     add("quantize", plan_quantize, launch_quantize);
     add("rope", plan_rope, launch_rope);
     add("sigmoid_gate", plan_sigmoid_gate, launch_sigmoid_gate);

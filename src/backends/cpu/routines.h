@@ -67,23 +67,26 @@ struct PanelTask {
 // The queries that go through the cache together.
 constexpr int64_t kTileQueries = 32;
 
-// One head's part of a page holds bf16 keys [size / 2][token][2], then values [token / 2][size][2]:
-// in both products, a lane is an output. A query's partial result holds the weighted sum of values,
+// The largest head whose page can be widened or transposed on the stack.
+constexpr int64_t kMaxStagedHeadSize = 640;
+
+// One head's part of a page holds keys [size / 2][token][2], then values [token / 2][size][2]: in
+// both products, a lane is an output. A query's partial result holds the weighted sum of values,
 // padded to whole vectors, then its largest score and the sum of its weights.
 struct HeadShape {
+  AttentionOp op;
   int64_t size = 0;
   int64_t group = 0;  // Query heads per key head.
-  int64_t page_stride = 0;
-  int64_t window = 0;
-  float scale = 1;
 
-  int64_t page_part() const { return 2 * kPageTokens * size; }
+  // Whether a page differs from the bf16 keys and values that the products read.
+  bool is_staged() const { return op.fp8_cache || op.keys_are_values; }
+  int64_t part_bytes() const { return op.page_bytes() / op.kv_heads; }
   int64_t largest_index() const { return (size + 31) / 32 * 32; }
   int64_t total_index() const { return largest_index() + 1; }
   int64_t partial_stride() const { return largest_index() + 16; }
 
   int64_t first_visible(int64_t position) const {
-    return window == 0 || position < window ? 0 : position - window + 1;
+    return op.first_visible(static_cast<int32_t>(position));
   }
 };
 
@@ -95,7 +98,7 @@ struct AttendTask {
   const float* queries;
   int64_t first_query;
   int64_t query_count;
-  const uint16_t* cache;  // In page 0.
+  const std::byte* cache;  // In page 0.
   const int32_t* pages;
   int64_t first_key;
   int64_t end_key;

@@ -20,6 +20,7 @@ std::vector<NamedLaunch> matmul_launches();
 
 std::vector<KernelEntry> attention_kernels();
 std::vector<NamedLaunch> decode_launches();
+std::vector<NamedLaunch> head_linear_launches();
 std::vector<NamedLaunch> prefill_launches();
 
 std::vector<KernelEntry> recurrent_kernels();

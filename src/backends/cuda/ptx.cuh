@@ -114,6 +114,12 @@ NYBBLE_DEVICE void copy_async_16(uint32_t to, const void* from, bool valid = tru
       : "memory");
 }
 
+NYBBLE_DEVICE void copy_async_8(uint32_t to, const void* from, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+               "r"(valid ? 8 : 0)
+               : "memory");
+}
+
 NYBBLE_DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `kPending` of this thread's committed groups are unfinished.

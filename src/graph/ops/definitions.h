@@ -22,6 +22,7 @@ OpDefinition define_cast();
 OpDefinition define_concat();
 OpDefinition define_embedding();
 OpDefinition define_feed_tokens();
+OpDefinition define_head_linear();
 OpDefinition define_linear();
 OpDefinition define_logprobs();
 OpDefinition define_moe();

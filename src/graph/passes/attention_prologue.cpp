@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include "graph/edit.h"
 #include "graph/ops/attention.h"
 #include "graph/ops/concat.h"
@@ -63,7 +61,7 @@ void fold(const Graph& graph, const Dataflow& flow, Node& attention, Node& conca
   const auto holds_heads = [&](size_t part, int64_t heads) {
     return graph.values[concat.inputs[part]].type.shape[1] == Dim{heads * op.head_size};
   };
-  if (concat.inputs.size() < 3 || !holds_heads(0, op.heads) || !holds_heads(1, op.kv_heads)) return;
+  if (concat.inputs.size() < 2 || !holds_heads(0, op.heads) || !holds_heads(1, op.kv_heads)) return;
 
   Trail query(graph, flow, concat.inputs[0]);
   Trail key(graph, flow, concat.inputs[1]);
@@ -101,8 +99,8 @@ void fold(const Graph& graph, const Dataflow& flow, Node& attention, Node& conca
 void fold_attention_prologue(Graph& graph) {
   const Dataflow flow(graph);
   for (Node& node : graph.nodes) {
-    if (!node.is<AttentionOp>() ||
-        std::ranges::any_of(node.weights, [](WeightId id) { return id != kAbsent; })) {
+    if (!node.is<AttentionOp>() || node.weights[AttentionOp::kQueryGain] != kAbsent ||
+        node.weights[AttentionOp::kFrequencies] != kAbsent) {
       continue;
     }
     if (Node* concat = flow.private_producer<ConcatOp>(node.inputs[AttentionOp::kQkv])) {

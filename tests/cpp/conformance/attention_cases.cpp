@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -69,13 +70,14 @@ struct Spec {
   AttentionOp op;
   bool norm = false;
   int64_t frequencies = 0;
+  bool sinks = false;
   Scenario scenario = {{.rows = {70, 1, 0, 19}},
                        {.rows = {1, 1, 0, 1}, .padding = 1},
                        {.rows = {1, 65, 5, 0}, .padding = 9},
                        {.rows = {1, 1, 1, 1}}};
 };
 
-void add(Cases& cases, DType dtype, Spec spec) {
+Case& add(Cases& cases, DType dtype, Spec spec) {
   AttentionOp& op = spec.op;
   op.scale = 1.5F / std::sqrt(static_cast<float>(op.head_size));
   Case test{.name = text("{} over {} heads of {}, window {}, {}norm, {} frequencies, {}", op.heads,
@@ -92,15 +94,16 @@ void add(Cases& cases, DType dtype, Spec spec) {
   };
   b.node(
       op,
-      {b.input("qkv", dtype, {tokens, {(op.heads + 2 * op.kv_heads) * op.head_size}}),
+      {b.input("qkv", dtype, {tokens, {(op.heads + op.cached_heads()) * op.head_size}}),
        b.input("positions", DType::i32, {tokens}), b.input("row_sequences", DType::i32, {tokens}),
        b.input("spans", DType::i32, {sequences, {2}}),
        b.input("page_table", DType::i32, {sequences, b.symbol("pages")})},
       {gain("query_gain"), gain("key_gain"),
        spec.frequencies > 0
            ? b.weight(test.weights->add_frequencies("frequencies", spec.frequencies))
-           : kAbsent});
-  add_case(cases, std::move(test), b);
+           : kAbsent,
+       spec.sinks ? b.weight(test.weights->add_vectors("sinks", 1, op.heads, 3)) : kAbsent});
+  return add_case(cases, std::move(test), b);
 }
 
 AttentionOp shape(int32_t heads, int32_t kv_heads, int32_t head_size, int32_t window = 0) {
@@ -182,11 +185,103 @@ void add_scenarios(Cases& cases, DType dtype) {
        .scenario = {ragged, decode, decode}});
 }
 
+AttentionOp with_fp8_cache(AttentionOp op) {
+  op.fp8_cache = true;
+  op.key_scale = 0.05F;
+  op.value_scale = op.keys_are_values ? op.key_scale : 0.008F;  // A few values saturate.
+  return op;
+}
+
+void add_variants(Cases& cases, DType dtype) {
+  const Scenario longer{{.rows = {300, 3}}, {.rows = {1, 1}}, {.rows = {2, 0}, .padding = 1}};
+  for (const int32_t window : {0, 20}) {
+    add(cases, dtype, {.name = "sinks", .op = shape(10, 2, 64, window), .sinks = true});
+    for (const int32_t chunk : {1, 35, 128}) {
+      AttentionOp op = shape(5, 1, 64, window);
+      op.chunk = chunk;
+      add(cases, dtype, {.name = text("chunks of {}", chunk), .op = op, .scenario = longer});
+    }
+  }
+  AttentionOp warming = shape(4, 2, 64);
+  warming.temperature_step = 24;
+  warming.temperature_slope = 0.3F;
+  add(cases, dtype, {.name = "a temperature", .op = warming});
+
+  for (const int32_t head_size : {32, 72, 128, 256}) {
+    add(cases, dtype,
+        {.name = "FP8",
+         .op = with_fp8_cache(shape(18, 2, head_size)),
+         .norm = true,
+         .frequencies = 16});
+  }
+  add(cases, dtype,
+      {.name = "FP8 and sinks",
+       .op = with_fp8_cache(shape(4, 1, 64, 150)),
+       .sinks = true,
+       .scenario = longer});
+
+  for (AttentionOp op : {shape(18, 1, 576), shape(6, 2, 80)}) {
+    op.keys_are_values = true;
+    op.rope.pairs = true;
+    add(cases, dtype, {.name = "latent", .op = op, .frequencies = 32});
+    op.heads = 2;
+    add(cases, dtype,
+        {.name = "latent in FP8", .op = with_fp8_cache(op), .sinks = true, .scenario = longer});
+  }
+}
+
+// One key draws about half of the last query's weight, among copies of one page.
+void add_needle(Cases& cases, DType dtype, int32_t keys) {
+  constexpr int32_t kSize = 64;
+  constexpr int32_t kNeedle = kPageTokens + 5;
+  const int32_t pages = keys / kPageTokens;
+  Case& test = add(cases, dtype,
+                   {.name = text("one of {} FP8 keys has the answer", keys),
+                    .op = with_fp8_cache(shape(1, 1, kSize)),
+                    .scenario = {{{2 * kPageTokens}}}});
+  test.state_units = 3;
+  test.steps[0].edit = [](auto inputs) {
+    fill_batch(inputs, {{2 * kPageTokens}}, std::array{0}, std::array{0, 1});
+    std::ranges::fill(floats(inputs[AttentionOp::kQkv]).subspan((3 * kNeedle + 1) * kSize, kSize),
+                      2);
+  };
+  test.steps.push_back({{1, 1, pages + 1}, [=](auto inputs) {
+                          std::vector<int32_t> table(pages + 1);
+                          table[pages / 3] = 1;
+                          table.back() = 2;
+                          fill_batch(inputs, {{1}}, std::array{keys}, table);
+                          std::ranges::fill(floats(inputs[AttentionOp::kQkv]).first(kSize), 0.5F);
+                        }});
+}
+
+void add_head_linear_cases(Cases& cases, DType dtype) {
+  struct Sizes {
+    int64_t heads, width, rows, columns;
+    bool transposed;
+  };
+  for (const auto& [heads, width, rows, columns, transposed] :
+       {Sizes{2, 576, 128, 512, false}, Sizes{2, 128, 128, 512, true},
+        Sizes{3, 140, 35, 131, false}, Sizes{3, 140, 131, 35, true}}) {
+    Case test{.name = text("{} heads of {} by [{}, {}]", heads, width, rows, columns),
+              .tolerance = rounding_tolerance(dtype),
+              .steps = steps_at({0, 1, 9, 70})};
+    GraphBuilder b;
+    const Weight matrices =
+        test.weights->add({"matrices", heads, rows, columns}, encoding_of(Format::fp8_block));
+    b.head_linear(b.input("x", dtype, {b.symbol("tokens"), {heads}, {width}}), b.weight(matrices),
+                  transposed);
+    add_case(cases, std::move(test), b);
+  }
+}
+
 }  // namespace
 
 void add_attention_cases(Cases& cases, DType dtype) {
   add_shapes(cases, dtype);
   add_scenarios(cases, dtype);
+  add_variants(cases, dtype);
+  for (const int32_t keys : {4096, 131072}) add_needle(cases, dtype, keys);
+  add_head_linear_cases(cases, dtype);
 }
 
 }  // namespace nybble::test

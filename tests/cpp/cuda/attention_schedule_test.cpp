@@ -75,7 +75,7 @@ TEST(AttentionSchedule, HeadsFillTheirPagesExactly) {
   for (int page = 0; page < 2; ++page) {
     for (int half = 0; half < 2 * sizes.op.kv_heads; ++half) {
       EXPECT_EQ(sizes.cache_offset(page, half / 2, half % 2 == 1), next);
-      next += kPageTokens * sizes.op.head_size;
+      next += kPageTokens * sizes.op.head_size * 2;
     }
   }
   EXPECT_EQ(sizes.cache_offset(1 << 20, 0, false), next << 19);
@@ -83,7 +83,8 @@ TEST(AttentionSchedule, HeadsFillTheirPagesExactly) {
 
 TEST(AttentionSchedule, TilesFitEveryCardAndAvoidBankConflicts) {
   for (const int columns : kTileColumns) {
-    for (const Tiling tiling : {decode_tiling(columns), prefill_tiling(columns)}) {
+    for (const Tiling tiling :
+         {decode_tiling(columns), prefill_tiling(columns), latent_tiling(kLatentColumns)}) {
       for (const Target& card : kTargets) {
         EXPECT_LE(tiling.shared_bytes(), card.shared_kib_per_block << 10) << card.name;
       }

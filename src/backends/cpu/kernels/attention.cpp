@@ -11,6 +11,7 @@
 #include "backends/cpu/kernels/rotation.h"
 #include "backends/cpu/team.h"
 #include "core/error.h"
+#include "formats/scalars.h"
 
 namespace nybble::cpu {
 namespace {
@@ -43,7 +44,6 @@ struct QueryTile {
 
 struct Attention {
   Cores cores;
-  AttentionOp op;
   HeadShape head;
   Rotation rotation;
   int64_t rows;
@@ -59,14 +59,15 @@ struct Attention {
 
 class Step {
  public:
-  Step(const Attention& attention, const LaunchArgs& args) : a_(attention), args_(args) {}
+  Step(const Attention& attention, const LaunchArgs& args)
+      : a_(attention), op_(attention.head.op), args_(args) {}
 
   void run() const {
     const int threads = a_.cores.threads;
     for_each_row(threads, a_.rows, kTurnCost * a_.rotation.frequencies, [&](int64_t row) {
       a_.rotation.find_turns(position(row), weight(args_, AttentionOp::kFrequencies), turns(row));
     });
-    const int64_t kv_heads = a_.op.kv_heads;
+    const int64_t kv_heads = op_.kv_heads;
     parallel_for(threads, a_.rows * kv_heads,
                  [&](int64_t task) { prepare(task % kv_heads, task / kv_heads); });
 
@@ -90,25 +91,25 @@ class Step {
     return input<int32_t>(args_, AttentionOp::kPageTable) + sequence * a_.table_width;
   }
   float* turns(int64_t row) const { return a_.turns.in(args_) + row * a_.rotation.turn_floats(); }
-  uint16_t* cache(int64_t kv_head) const {
-    return static_cast<uint16_t*>(args_.state) + kv_head * a_.head.page_part();
+  std::byte* cache(int64_t kv_head) const {
+    return static_cast<std::byte*>(args_.state) + kv_head * a_.head.part_bytes();
   }
   float* query(int64_t kv_head, int64_t index) const {
     return a_.queries.in(args_) + (kv_head * a_.rows * a_.head.group + index) * a_.head.size;
   }
   float* partial(int64_t part, int64_t kv_head, int64_t index) const {
-    const int64_t first = (part * a_.op.kv_heads + kv_head) * a_.rows * a_.head.group;
+    const int64_t first = (part * op_.kv_heads + kv_head) * a_.rows * a_.head.group;
     return a_.partials.in(args_) + (first + index) * a_.head.partial_stride();
   }
   float* result(int64_t kv_head, int64_t index) const {
     const int64_t group = a_.head.group;
     const int64_t head = kv_head * group + index % group;
-    return output(args_) + (index / group * a_.op.heads + head) * a_.head.size;
+    return output(args_) + (index / group * op_.heads + head) * a_.head.size;
   }
 
   void normalize_and_rotate(const float* x, int gain_slot, int64_t row, float* y) const {
     if (const float* gain = weight(args_, gain_slot)) {
-      a_.cores.routines->rms_norm(x, gain, a_.op.norm_epsilon, a_.head.size, y);
+      a_.cores.routines->rms_norm(x, gain, op_.norm_epsilon, a_.head.size, y);
     } else {
       std::copy_n(x, a_.head.size, y);
     }
@@ -124,25 +125,40 @@ class Step {
       return;
     }
     const float* qkv =
-        input(args_, AttentionOp::kQkv) + row * (a_.op.heads + 2 * a_.op.kv_heads) * size;
+        input(args_, AttentionOp::kQkv) + row * (op_.heads + op_.cached_heads()) * size;
     for (int64_t head = 0; head < group; ++head) {
       normalize_and_rotate(qkv + (kv_head * group + head) * size, AttentionOp::kQueryGain, row,
                            query(kv_head, row * group + head));
     }
-    const float* raw_key = qkv + (a_.op.heads + kv_head) * size;
-    const float* value = raw_key + a_.op.kv_heads * size;
+    if (const float factor = query_factor(op_, position(row)); factor != 1) {
+      for (float& x : std::span(query(kv_head, row * group), group * size)) x *= factor;
+    }
+    const float* raw_key = qkv + (op_.heads + kv_head) * size;
     float* key = a_.keys.in(args_) + (kv_head * a_.rows + row) * size;
     normalize_and_rotate(raw_key, AttentionOp::kKeyGain, row, key);
 
+    const float* value = op_.keys_are_values ? nullptr : raw_key + op_.kv_heads * size;
     const int64_t slot = position(row) % kPageTokens;
-    uint16_t* page =
-        cache(kv_head) + pages(sequence)[position(row) / kPageTokens] * a_.head.page_stride;
-    uint16_t* keys = page + 2 * slot;
-    uint16_t* values = page + (kPageTokens + slot / 2 * 2) * size + slot % 2;
-    for (int64_t i = 0; i < size; ++i) {
-      keys[i / 2 * 2 * kPageTokens + i % 2] = encode_bf16(key[i]);
-      values[2 * i] = encode_bf16(value[i]);
+    std::byte* part =
+        cache(kv_head) + pages(sequence)[position(row) / kPageTokens] * op_.page_bytes();
+    if (op_.fp8_cache) {
+      store(key, value, slot, reinterpret_cast<uint8_t*>(part),
+            [](float x, float scale) { return encode_e4m3(x / scale); });
+    } else {
+      store(key, value, slot, reinterpret_cast<uint16_t*>(part),
+            [](float x, float /*scale*/) { return encode_bf16(x); });
     }
+  }
+
+  template <class Code>
+  void store(const float* key, const float* value, int64_t slot, Code* part, auto encode) const {
+    const int64_t size = a_.head.size;
+    for (int64_t i = 0; i < size; ++i) {
+      part[i / 2 * 2 * kPageTokens + 2 * slot + i % 2] = encode(key[i], op_.key_scale);
+    }
+    if (value == nullptr) return;
+    Code* values = part + (kPageTokens + slot / 2 * 2) * size + slot % 2;
+    for (int64_t i = 0; i < size; ++i) values[2 * i] = encode(value[i], op_.value_scale);
   }
 
   std::span<const QueryTile> cut_tiles() const {
@@ -172,8 +188,8 @@ class Step {
   int64_t kv_heads_per_task(int64_t tile_parts) const {
     if (a_.rows > a_.sequences) return 1;
     int64_t run = std::clamp<int64_t>(
-        a_.op.kv_heads * tile_parts / (kTasksPerThread * a_.cores.threads), 1, a_.op.kv_heads);
-    while (a_.op.kv_heads % run != 0) --run;
+        op_.kv_heads * tile_parts / (kTasksPerThread * a_.cores.threads), 1, op_.kv_heads);
+    while (op_.kv_heads % run != 0) --run;
     return run;
   }
 
@@ -193,14 +209,17 @@ class Step {
 
   void merge(int64_t kv_head, const QueryTile& tile) const {
     const int64_t size = a_.head.size;
+    const float* sinks = weight(args_, AttentionOp::kSinks);
     for (int64_t index = tile.index; index < tile.index + tile.count; ++index) {
-      float largest = -INFINITY;
+      const float sink =
+          sinks == nullptr ? -INFINITY : sinks[kv_head * a_.head.group + index % a_.head.group];
+      float largest = sink;
       for (int64_t part = 0; part < tile.parts; ++part) {
         largest = std::max(largest, partial(part, kv_head, index)[a_.head.largest_index()]);
       }
       float* y = result(kv_head, index);
       std::fill_n(y, size, 0.0F);
-      float total = 0;
+      float total = std::exp(sink - largest);
       for (int64_t part = 0; part < tile.parts; ++part) {
         const float* sums = partial(part, kv_head, index);
         const float factor = std::exp(sums[a_.head.largest_index()] - largest);
@@ -208,12 +227,14 @@ class Step {
 #pragma omp simd
         for (int64_t i = 0; i < size; ++i) y[i] += factor * sums[i];
       }
+      total /= op_.value_scale;
 #pragma omp simd
       for (int64_t i = 0; i < size; ++i) y[i] /= total;
     }
   }
 
   const Attention& a_;
+  const AttentionOp& op_;
   const LaunchArgs& args_;
 };
 
@@ -222,14 +243,13 @@ class Step {
 PlanOrRejection plan_attention(const Problem& problem, const InstructionSet& set) {
   const auto op = problem.node.as<AttentionOp>();
   if (op.head_size % 2 != 0) return Rejection{text("the head size {} is odd", op.head_size)};
+  const HeadShape head{.op = op, .size = op.head_size, .group = op.heads / op.kv_heads};
+  if (head.is_staged() && head.size > kMaxStagedHeadSize) {
+    return Rejection{text("takes FP8 and latent heads of at most {}", kMaxStagedHeadSize)};
+  }
   const Shape& table = problem.inputs[AttentionOp::kPageTable].shape;
   Attention a{.cores = cores_of(problem, set),
-              .op = op,
-              .head = {.size = op.head_size,
-                       .group = op.heads / op.kv_heads,
-                       .page_stride = 2 * kPageTokens * op.kv_heads * op.head_size,
-                       .window = op.window,
-                       .scale = op.scale},
+              .head = head,
               .rotation = Rotation(op.rope, problem.weights[AttentionOp::kFrequencies]),
               .rows = problem.outputs[0].rows(),
               .sequences = table[0],

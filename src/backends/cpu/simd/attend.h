@@ -3,10 +3,12 @@
 // A tile of queries against the cache, page by page, with a running softmax.
 
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "backends/cpu/simd/decoders.h"
 #include "backends/cpu/simd/products.h"
+#include "formats/scalars.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::NYBBLE_SET {
@@ -71,8 +73,8 @@ inline void weigh_scores(const HeadShape& head, int64_t first, int64_t end, floa
   for (int64_t i = 0; i < kPageTokens; i += kLanes) {
     const Floats key = hn::Iota(kF32, i);
     const auto visible = hn::And(hn::Ge(key, splat(first)), hn::Lt(key, splat(end)));
-    const Floats score =
-        hn::IfThenElse(visible, hn::Load(kF32, scores + i) * splat(head.scale), hidden);
+    const Floats score = hn::IfThenElse(
+        visible, hn::Load(kF32, scores + i) * splat(head.op.scale * head.op.key_scale), hidden);
     hn::Store(score, kF32, scores + i);
     maxima = hn::Max(maxima, score);
   }
@@ -94,18 +96,12 @@ inline void weigh_scores(const HeadShape& head, int64_t first, int64_t end, floa
   partial[head.total_index()] += hn::ReduceSum(kF32, totals);
 }
 
+// `keys` are bf16, and followed by the values.
 inline void attend_page(const HeadShape& head, const AttendTask& task, int64_t kv_head,
-                        int64_t page) {
-  const auto keys_of = [&](int64_t of_head, int64_t of_page) {
-    return task.cache + task.pages[of_page] * head.page_stride + of_head * head.page_part();
-  };
+                        int64_t page, const uint16_t* keys, const uint16_t* next_keys) {
   const int64_t start = page * kPageTokens;
   const int64_t end = std::min(task.end_key - start, kPageTokens);
-  const uint16_t* keys = keys_of(kv_head, page);
-  const uint16_t* values = keys + head.page_part() / 2;
-  const uint16_t* next_keys = kv_head + 1 < task.kv_heads  ? keys_of(kv_head + 1, page)
-                              : start + end < task.end_key ? keys_of(0, page + 1)
-                                                           : values;
+  const uint16_t* values = keys + kPageTokens * head.size;
   const float* queries = task.queries + kv_head * task.queries_per_kv_head * head.size;
   const int64_t stride = head.partial_stride();
   float* partials = task.partials + kv_head * task.queries_per_kv_head * stride;
@@ -130,10 +126,55 @@ inline void attend_page(const HeadShape& head, const AttendTask& task, int64_t k
                  std::max<int64_t>(task.first_key - start, 0), end, task.query_count);
 }
 
+// Writes a head's part of a page as bf16 keys and values.
+inline void stage_page(const HeadShape& head, const std::byte* part, uint16_t* keys) {
+  const int64_t bytes = head.part_bytes();
+  if (head.op.fp8_cache) {
+    const auto* codes = reinterpret_cast<const uint8_t*>(part);
+#pragma omp simd
+    for (int64_t i = 0; i < bytes; ++i) keys[i] = bits_of(Minifloat<4, 3>::decode(codes[i])) >> 16;
+  } else {
+    std::memcpy(keys, part, bytes);
+  }
+  if (!head.op.keys_are_values) return;
+  // Two tokens by two elements lie together in both layouts, with the middle ones swapped.
+  uint16_t* values = keys + kPageTokens * head.size;
+  for (int64_t i = 0; i < head.size; i += 2) {
+    for (int64_t token = 0; token < kPageTokens; token += 2) {
+      uint64_t block = 0;
+      std::memcpy(&block, keys + i * kPageTokens + 2 * token, sizeof(block));
+      const uint64_t difference = (block ^ block >> 16) & 0xFFFF0000;
+      block ^= difference | difference << 16;
+      std::memcpy(values + token * head.size + 2 * i, &block, sizeof(block));
+    }
+  }
+}
+
+HWY_NOINLINE inline void attend_staged_page(const HeadShape& head, const AttendTask& task,
+                                            int64_t kv_head, int64_t page, const std::byte* part,
+                                            const uint16_t* next_keys) {
+  alignas(kCacheLineBytes) uint16_t staged[2 * kPageTokens * kMaxStagedHeadSize];
+  stage_page(head, part, staged);
+  attend_page(head, task, kv_head, page, staged, next_keys);
+}
+
 inline void attend(const HeadShape& head, const AttendTask& task) {
+  const int64_t part_bytes = head.part_bytes();
+  const auto part_of = [&](int64_t kv_head, int64_t page) {
+    return task.cache + task.pages[page] * head.op.page_bytes() + kv_head * part_bytes;
+  };
   for (int64_t page = task.first_key / kPageTokens; page * kPageTokens < task.end_key; ++page) {
-    for (int64_t kv_head = 0; kv_head < task.kv_heads; ++kv_head)
-      attend_page(head, task, kv_head, page);
+    const bool is_last = (page + 1) * kPageTokens >= task.end_key;
+    for (int64_t kv_head = 0; kv_head < task.kv_heads; ++kv_head) {
+      const std::byte* part = part_of(kv_head, page);
+      const auto* next_keys = reinterpret_cast<const uint16_t*>(
+          kv_head + 1 < task.kv_heads ? part + part_bytes : part_of(0, is_last ? page : page + 1));
+      if (head.is_staged()) {
+        attend_staged_page(head, task, kv_head, page, part, next_keys);
+      } else {
+        attend_page(head, task, kv_head, page, reinterpret_cast<const uint16_t*>(part), next_keys);
+      }
+    }
   }
 }
 

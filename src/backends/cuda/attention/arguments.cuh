@@ -9,6 +9,7 @@
 namespace nybble::cuda::attention {
 
 constexpr int kThreads = kWarps * kWarpThreads;
+constexpr float kBitsPerNat = 1.44269504F;  // The softmax works in powers of two.
 
 using Bf16 = uint16_t;
 
@@ -22,7 +23,8 @@ struct Arguments : Sizes {
   const float* query_gain;
   const float* key_gain;
   const float* frequency_table;
-  Bf16* cache;
+  const float* sinks;
+  uint8_t* cache;
   Bf16* output;
   float* partials;
 
@@ -36,19 +38,22 @@ struct Arguments : Sizes {
         query_gain(static_cast<const float*>(args.weights[AttentionOp::kQueryGain])),
         key_gain(static_cast<const float*>(args.weights[AttentionOp::kKeyGain])),
         frequency_table(static_cast<const float*>(args.weights[AttentionOp::kFrequencies])),
-        cache(static_cast<Bf16*>(args.state)),
+        sinks(static_cast<const float*>(args.weights[AttentionOp::kSinks])),
+        cache(static_cast<uint8_t*>(args.state)),
         output(static_cast<Bf16*>(args.outputs[0])),
         partials(static_cast<float*>(args.workspace)) {}
 
   NYBBLE_DEVICE int page_id(int sequence, int page) const {
     return page_table[int64_t{sequence} * table_pages + page];
   }
-  NYBBLE_DEVICE Bf16* cached(int page_id, int kv_head, bool values) const {
+  NYBBLE_DEVICE uint8_t* cached(int page_id, int kv_head, bool values) const {
     return cache + cache_offset(page_id, kv_head, values);
   }
-  // The softmax works in powers of two.
-  NYBBLE_DEVICE float bits_per_score() const { return op.scale * 1.44269504F; }
+  NYBBLE_DEVICE float bits_per_score() const { return op.scale * op.key_scale * kBitsPerNat; }
 };
+
+// Puts the step's keys and values in the cache, and its prepared queries in the output.
+void launch_append(const Arguments& args, Stream stream);
 
 // Calls f.template operator()<columns>().
 template <size_t kIndex = 0, class F>

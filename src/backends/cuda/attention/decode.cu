@@ -3,7 +3,8 @@
 //
 // Keys and values of this step are read from the input and never from the cache, which another
 // block may be writing. So the norm, the rotation and the cache write need no launch of their own,
-// however many rows a sequence has.
+// however many rows a sequence has. FP8 and latent caches are the exception: there, prefill's
+// append kernel runs first.
 
 #include <bit>
 
@@ -21,6 +22,7 @@ constexpr int kPartialColumns = 4;
 
 constexpr int kMergeLoads = 5;  // In flight per thread.
 constexpr int kMostMergeLanes = 8;
+constexpr int kMostMergeThreads = kLatentColumns;
 
 // Four columns of one head's softmax over some of the keys.
 struct Partial {
@@ -67,8 +69,8 @@ struct Partial {
   }
 
   // A padding row has met no keys, and gives zeros.
-  NYBBLE_DEVICE void finish(Bf16* to) const {
-    const float scale = total == 0 ? 0 : __fdividef(1, total);
+  NYBBLE_DEVICE void finish(float value_scale, Bf16* to) const {
+    const float scale = total == 0 ? 0 : __fdividef(value_scale, total);
     *reinterpret_cast<uint2*>(to) = {pack_bf16(sum.x * scale, sum.y * scale),
                                      pack_bf16(sum.z * scale, sum.w * scale)};
   }
@@ -89,6 +91,21 @@ struct Task {
     writes_cache = in_group == 0;
     heads = {first + in_group, first + min(in_group + kMmaRows, sizes.group())};
   }
+
+  // Rows past the block's heads repeat its last.
+  NYBBLE_DEVICE int head(int index) const { return min(heads.begin + index, heads.end - 1); }
+
+  // Writes the output, or this split's part of it.
+  NYBBLE_DEVICE void write(const Arguments& args, const Partial& result, int index,
+                           int column) const {
+    if (args.splits == 1) {
+      result.finish(args.op.value_scale,
+                    args.output + args.output_offset(row, head(index)) + column);
+    } else {
+      result.store(args.partials + args.partial_offset(row, head(index), split), column,
+                   args.op.head_size);
+    }
+  }
 };
 
 // Where one row's keys and values come from and go to.
@@ -108,11 +125,13 @@ struct RowSource {
   NYBBLE_DEVICE void fill(Tile<kColumns> tile, int stretch, int page_id, bool values) const {
     const int head = args.op.heads + (values ? args.op.kv_heads : 0) + task.kv_head;
     const int first_row = task.row - position + keys.page(stretch) * kPage;
+    const uint8_t* cached = args.cached(page_id, task.kv_head, values);
+    if (args.op.fp8_cache)
+      return tile.fill_codes_async(cached, keys.tokens(stretch), args.op.head_size);
     const bool fresh = keys.is_fresh(stretch);
-    tile.template fill_async<kPage>(fresh ? args.qkv + args.qkv_offset(first_row, head)
-                                          : args.cached(page_id, task.kv_head, values),
-                                    fresh ? args.qkv_columns() : args.op.head_size,
-                                    keys.tokens(stretch), args.op.head_size);
+    tile.template fill_async<kPage>(
+        fresh ? args.qkv + args.qkv_offset(first_row, head) : reinterpret_cast<const Bf16*>(cached),
+        fresh ? args.qkv_columns() : args.op.head_size, keys.tokens(stretch), args.op.head_size);
   }
 
   // Copies the row's own key or value, which is in the last stretch, to the cache.
@@ -121,13 +140,13 @@ struct RowSource {
     const int column = threadIdx.x * kChunk;
     if (stretch <= keys.last_page() || !task.writes_cache || column >= args.op.head_size) return;
     const int token = position - keys.last_page() * kPage;
-    Bf16* to = args.cached(look_up(stretch), task.kv_head, values) + token * args.op.head_size;
-    *reinterpret_cast<uint4*>(to + column) =
+    auto* page = reinterpret_cast<Bf16*>(args.cached(look_up(stretch), task.kv_head, values));
+    *reinterpret_cast<uint4*>(page + (token * args.op.head_size + column)) =
         *reinterpret_cast<const uint4*>(tile.row(token) + column);
   }
 };
 
-// Merges the warps' results through `scratch`, and writes the output or this split's part of it.
+// Merges the warps' results through `scratch`.
 template <int kColumns>
 NYBBLE_DEVICE void write_result(const Arguments& args, const Task& task,
                                 const WarpSoftmax<kColumns, 1, kWarpKeys>& softmax,
@@ -160,18 +179,13 @@ NYBBLE_DEVICE void write_result(const Arguments& args, const Task& task,
       of_warp[warp] = Partial::load(result_of(warp, item / kHeadItems), column, kColumns);
     }
     const Partial result = Partial::merge(of_warp);
-    const int head = task.heads.begin + item / kHeadItems;
-    if (args.splits == 1) {
-      result.finish(args.output + args.output_offset(task.row, head) + column);
-    } else {
-      result.store(args.partials + args.partial_offset(task.row, head, task.split), column,
-                   args.op.head_size);
-    }
+    task.write(args, result, item / kHeadItems, column);
   }
 }
 
 template <int kColumns>
-__global__ __launch_bounds__(kThreads) void decode_kernel(const __grid_constant__ Arguments args) {
+__global__ __launch_bounds__(kThreads,
+                             1) void decode_kernel(const __grid_constant__ Arguments args) {
   constexpr Tiling kTiling = decode_tiling(kColumns);
   static_assert(kTiling.stages * kPage * sizeof(Bf16) >= kWarps * kMmaRows * sizeof(float),
                 "the ring is reused for the warps' results");
@@ -179,19 +193,28 @@ __global__ __launch_bounds__(kThreads) void decode_kernel(const __grid_constant_
   const Tile<kColumns> queries{shared};
   const Tile<kColumns> stages = queries.from_row(kTiling.query_rows);
   const int head_size = args.op.head_size;
+  const bool appended = args.op.fp8_cache;
 
   let_next_kernel_start();
   const Task task(args);
   HeadTransform<kColumns> transform(args);
+  WarpSoftmax<kColumns, 1, kWarpKeys> softmax;
+  if (task.split == 0 && warp_index() == 0) {
+    softmax.start_with_sinks(args.sinks, [&](int index) { return task.head(index); });
+  }
   wait_for_previous_kernel();
 
   const int sequence = args.row_sequences[task.row];
   const int position = args.positions[task.row];
-  queries.template fill_async<kMmaRows>(args.qkv + args.qkv_offset(task.row, task.heads.begin),
-                                        head_size, {0, task.heads.size()}, head_size);
+  queries.template fill_async<kMmaRows>(
+      appended ? args.output + args.output_offset(task.row, task.heads.begin)
+               : args.qkv + args.qkv_offset(task.row, task.heads.begin),
+      head_size, {0, task.heads.size()}, head_size);
   commit_async_copies();
 
-  const RowKeys keys(args, position, sequence < 0 ? 0 : task.row - args.spans[sequence].x);
+  const RowKeys keys(
+      args, position,
+      sequence < 0 || appended ? RowKeys::kAllCached : task.row - args.spans[sequence].x);
   const Stretches stretches = sequence < 0 ? Stretches{} : keys.dealt_to(task.split, args.splits);
   const RowSource source{args, task, sequence, position, keys};
   KeyRing<kColumns, kTiling.stages, RowSource> ring(stages, source, stretches);
@@ -200,14 +223,13 @@ __global__ __launch_bounds__(kThreads) void decode_kernel(const __grid_constant_
   ring.wait_for_earlier_copies();
   // Two at a time, to hide each other's latency. A row past the last head is never written out.
 #pragma unroll 1
-  for (int head = 2 * warp_index(); head < task.heads.size(); head += 2 * kWarps) {
+  for (int head = 2 * warp_index(); head < task.heads.size() && !appended; head += 2 * kWarps) {
     const auto even = transform.apply(transform.load(queries.row(head)), false);
     const auto odd = transform.apply(transform.load(queries.row(head + 1)), false);
     transform.store(even, queries.row(head));
     transform.store(odd, queries.row(head + 1));
   }
 
-  WarpSoftmax<kColumns, 1, kWarpKeys> softmax;
   const int first_key = warp_index() * kWarpKeys;
   for (int stretch = stretches.begin; stretch < stretches.end; stretch += stretches.step) {
     const Range tokens = keys.tokens(stretch);
@@ -232,9 +254,68 @@ __global__ __launch_bounds__(kThreads) void decode_kernel(const __grid_constant_
   write_result(args, task, softmax, reinterpret_cast<float*>(stages.first));
 }
 
+// Latent heads are too wide for one warp's registers. So each warp weighs all keys of a page, and
+// sums a quarter of the columns.
+__global__ __launch_bounds__(kThreads) void latent_kernel(const __grid_constant__ Arguments args) {
+  constexpr int kWarpColumns = kLatentColumns / kWarps;
+  extern __shared__ __align__(16) Bf16 shared[];
+  const Tile<kLatentColumns> queries{shared};
+  const Tile<kLatentColumns> keys = queries.from_row(kMmaRows);
+  const int first_column = warp_index() * kWarpColumns;
+
+  let_next_kernel_start();
+  const Task task(args);
+  WarpSoftmax<kWarpColumns, 1, kPage> softmax;
+  if (task.split == 0) {
+    softmax.start_with_sinks(args.sinks, [&](int index) { return task.head(index); });
+  }
+  wait_for_previous_kernel();
+
+  const int sequence = args.row_sequences[task.row];
+  const int position = args.positions[task.row];
+  const RowKeys row_keys(args, position, RowKeys::kAllCached);
+  const Stretches pages = sequence < 0 ? Stretches{} : row_keys.dealt_to(task.split, args.splits);
+  if (pages.begin < pages.end) {
+    queries.fill_async<kMmaRows>(args.output + args.output_offset(task.row, task.heads.begin),
+                                 args.op.head_size, {0, task.heads.size()}, args.op.head_size);
+  }
+  for (int page = pages.begin; page < pages.end; page += pages.step) {
+    const Range seen = row_keys.tokens(page);
+    keys.fill_from_cache_async(args, args.cached(args.page_id(sequence, page), task.kv_head, false),
+                               seen);
+    commit_async_copies();
+    wait_for_async_copies<0>();
+    if (args.op.fp8_cache) keys.widen_codes();
+    __syncthreads();
+    softmax.add(
+        softmax.weigh(queries, keys, args.bits_per_score(), true, [&](int) { return seen; }),
+        Tile<kLatentColumns>{keys.first + first_column});
+    __syncthreads();
+  }
+
+#pragma unroll
+  for (int lane_row = 0; lane_row < 2; ++lane_row) {
+    const float total = softmax.total(lane_row);
+#pragma unroll
+    for (int octet = 0; octet < kWarpColumns / 8; ++octet) {
+      const float2 own = softmax.sum_pair(lane_row, octet);
+      const Partial result{{own.x, own.y, __shfl_down_sync(kAllLanes, own.x, 1),
+                            __shfl_down_sync(kAllLanes, own.y, 1)},
+                           softmax.largest[lane_row],
+                           total};
+      const int column = first_column + 8 * octet + softmax.first_column();
+      if (column % kPartialColumns == 0 && column < args.op.head_size &&
+          softmax.row_of(lane_row) < task.heads.size()) {
+        task.write(args, result, softmax.row_of(lane_row), column);
+      }
+    }
+  }
+}
+
 // A block takes one head of one row. Neighbouring lanes share four columns, and take the splits in
 // turn.
-__global__ void merge_kernel(const __grid_constant__ Arguments args, int log2_lanes) {
+__global__ __launch_bounds__(kMostMergeThreads) void merge_kernel(
+    const __grid_constant__ Arguments args, int log2_lanes) {
   let_next_kernel_start();
   const int lanes = min(1 << log2_lanes, kMostMergeLanes);  // The bound drops dead shuffles.
   const int head = blockIdx.x;                              // Counted through all rows.
@@ -259,31 +340,42 @@ __global__ void merge_kernel(const __grid_constant__ Arguments args, int log2_la
   }
   result = result.merge_lanes(lanes);
   if (splits > 0 && first_split == 0)
-    result.finish(args.output + args.output_offset(0, head) + column);
+    result.finish(args.op.value_scale, args.output + args.output_offset(0, head) + column);
+}
+
+void launch_splits(void (*kernel)(Arguments), Tiling tiling, const Arguments& args, Stream stream) {
+  if (args.op.fp8_cache || args.op.keys_are_values) launch_append(args, stream);
+  launch(kernel,
+         {.grid = dim3(args.op.kv_heads * args.group_tiles(), args.splits, args.rows),
+          .threads = kThreads,
+          .shared_bytes = tiling.shared_bytes()},
+         stream, args);
+  if (args.splits == 1) return;
+  const int most_lanes = args.op.keys_are_values ? kMostMergeLanes / 2 : kMostMergeLanes;
+  const unsigned lanes = std::min(ceil_div(args.splits, kMergeLoads), most_lanes);
+  const int log2_lanes = std::bit_width(lanes - 1);
+  const int threads = round_up(args.op.head_size / kPartialColumns << log2_lanes, kWarpThreads);
+  launch(merge_kernel, {.grid = args.rows * args.op.heads, .threads = threads}, stream, args,
+         log2_lanes);
 }
 
 void launch_decode(const Plan& plan, const LaunchArgs& launch_args) {
   const Arguments args(plan, launch_args);
   with_tile_columns(args.tile_columns, [&]<int kColumns>() {
-    launch(decode_kernel<kColumns>,
-           {.grid = dim3(args.op.kv_heads * args.group_tiles(), args.splits, args.rows),
-            .threads = kThreads,
-            .shared_bytes = decode_tiling(kColumns).shared_bytes()},
-           launch_args.stream, args);
+    launch_splits(decode_kernel<kColumns>, decode_tiling(kColumns), args, launch_args.stream);
   });
-  if (args.splits == 1) return;
-  const unsigned lanes = std::min(ceil_div(args.splits, kMergeLoads), kMostMergeLanes);
-  const int log2_lanes = std::bit_width(lanes - 1);
-  const int threads = round_up(args.op.head_size / kPartialColumns << log2_lanes, kWarpThreads);
-  launch(merge_kernel, {.grid = args.rows * args.op.heads, .threads = threads}, launch_args.stream,
-         args, log2_lanes);
+}
+
+void launch_latent(const Plan& plan, const LaunchArgs& args) {
+  launch_splits(latent_kernel, latent_tiling(kLatentColumns), Arguments(plan, args), args.stream);
 }
 
 }  // namespace
 }  // namespace attention
 
 std::vector<NamedLaunch> decode_launches() {
-  return {{"cuda.attention.decode", attention::launch_decode}};
+  return {{"cuda.attention.decode", attention::launch_decode},
+          {"cuda.attention.latent", attention::launch_latent}};
 }
 
 }  // namespace nybble::cuda

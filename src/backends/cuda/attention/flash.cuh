@@ -49,11 +49,55 @@ struct Tile {
 
   NYBBLE_DEVICE static int own_row() { return threadIdx.x / kRowLanes; }
   NYBBLE_DEVICE static int own_column() { return threadIdx.x % kRowLanes * kChunk; }
+
+  NYBBLE_DEVICE void fill_from_cache_async(const Sizes& sizes, const uint8_t* page,
+                                           Range present) const {
+    const int head_size = sizes.op.head_size;
+    if (sizes.op.fp8_cache) return fill_codes_async(page, present, head_size);
+    fill_async<kPage>(reinterpret_cast<const Bf16*>(page), head_size, present, head_size);
+  }
+
+  // FP8 codes take the first half of their values' place.
+  NYBBLE_DEVICE void fill_codes_async(const uint8_t* page, Range present, int head_size) const {
+    for_own_chunks([&](int token, int column) {
+      copy_async_8(address(token, column), page + token * head_size + column,
+                   present.contains(token) && column < head_size);
+    });
+  }
+
+  // Each thread widens the codes that it copied itself, so no barrier need come first.
+  NYBBLE_DEVICE void widen_codes() const {
+    for_own_chunks([&](int token, int column) {
+      Bf16* chunk = row(token) + column;
+      const uint2 codes = *reinterpret_cast<const uint2*>(chunk);
+      *reinterpret_cast<uint4*>(chunk) = {widen_pair(codes.x, 0x1404), widen_pair(codes.x, 0x3424),
+                                          widen_pair(codes.y, 0x1404), widen_pair(codes.y, 0x3424)};
+    });
+  }
+
+ private:
+  template <class Visit>
+  NYBBLE_DEVICE static void for_own_chunks(Visit visit) {
+    constexpr uint32_t kRowChunks = kColumns / kChunk;
+#pragma unroll 2
+    for (int step = 0; step < kPage * kRowChunks / kThreads; ++step) {
+      const uint32_t chunk = step * kThreads + threadIdx.x;
+      visit(chunk / kRowChunks, chunk % kRowChunks * kChunk);
+    }
+  }
+
+  // `bytes` moves two codes to the top of the halves. In bf16's fields they are 2^120 too small.
+  NYBBLE_DEVICE static uint32_t widen_pair(uint32_t codes, uint32_t bytes) {
+    const uint32_t pair = __byte_perm(codes, 0, bytes);
+    uint32_t values = (pair & 0x80008000) | (pair >> 4 & 0x07F007F0);
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(values) : "r"(0x7B807B80), "r"(0));
+    return values;
+  }
 };
 
 // Streams the keys, then the values, of each stretch. The whole block calls each method.
 // `source.look_up(stretch)` reads the page table, and `source.fill(tile, stretch, what that gave,
-// values)` starts the copies of one stage.
+// values)` starts the copies of one stage. `source.args` tells whether those are FP8 codes.
 template <int kColumns, int kStages, class Source>
 class KeyRing {
  public:
@@ -94,6 +138,7 @@ class KeyRing {
   NYBBLE_DEVICE Tile<kColumns> take(int half) {
     const uint32_t stage = kStages == 2 ? half : taken_++ % kStages;
     wait_for_async_copies<kStages - 2>();
+    if (source_.args.op.fp8_cache) stages_.from_row(stage * kPage).widen_codes();
     __syncthreads();
     start((stage + kStages - 1) % kStages, (half + kStages - 1) % 2 == 1);
     return stages_.from_row(stage * kPage);
@@ -110,7 +155,8 @@ class KeyRing {
 constexpr float kNoScore = -1e30F;
 
 // A warp's 16 kTiles query rows, which meet `kKeys` keys at a time. A lane has a part in two rows
-// of each tile, and in two neighbouring columns of every eight (see mma_bf16).
+// of each tile, and in two neighbouring columns of every eight (see mma_bf16). It sums the
+// first `kColumns` columns of the values that it is given.
 template <int kColumns, int kTiles, int kKeys>
 struct WarpSoftmax {
   static constexpr int kLaneRows = 2 * kTiles;
@@ -130,6 +176,17 @@ struct WarpSoftmax {
     for (float& x : largest) x = kNoScore;
   }
 
+  // Starts each row with the sink of head_of(row), as if that were a key with a value of zero.
+  template <class HeadOf>
+  NYBBLE_DEVICE void start_with_sinks(const float* sinks, HeadOf head_of) {
+    if (sinks == nullptr) return;
+#pragma unroll
+    for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
+      largest[lane_row] = fmaxf(sinks[head_of(row_of(lane_row))] * kBitsPerNat, kNoScore);
+      totals[lane_row] = first_column() == 0 ? 1 : 0;
+    }
+  }
+
   NYBBLE_DEVICE static int row_of(int lane_row) { return 8 * lane_row + lane_index() / kRowLanes; }
   NYBBLE_DEVICE static int first_column() { return 2 * (lane_index() % kRowLanes); }
 
@@ -142,8 +199,8 @@ struct WarpSoftmax {
   }
 
   // If `masked`, a row sees only the keys in seen_by(row).
-  template <class SeenBy>
-  NYBBLE_DEVICE Weights weigh(Tile<kColumns> queries, Tile<kColumns> keys, float bits_per_score,
+  template <int kDepth, class SeenBy>
+  NYBBLE_DEVICE Weights weigh(Tile<kDepth> queries, Tile<kDepth> keys, float bits_per_score,
                               bool masked, SeenBy seen_by) {
     float scores[kTiles][kKeys / 8][4] = {};
     multiply(scores, queries, keys);
@@ -183,7 +240,8 @@ struct WarpSoftmax {
     return weights;
   }
 
-  NYBBLE_DEVICE void add(const Weights& weights, Tile<kColumns> values) {
+  template <int kDepth>
+  NYBBLE_DEVICE void add(const Weights& weights, Tile<kDepth> values) {
     const int lane = lane_index();
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
@@ -201,11 +259,12 @@ struct WarpSoftmax {
   }
 
  private:
-  NYBBLE_DEVICE static void multiply(float (&scores)[kTiles][kKeys / 8][4], Tile<kColumns> queries,
-                                     Tile<kColumns> keys) {
+  template <int kDepth>
+  NYBBLE_DEVICE static void multiply(float (&scores)[kTiles][kKeys / 8][4], Tile<kDepth> queries,
+                                     Tile<kDepth> keys) {
     const int lane = lane_index();
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
+    for (int column = 0; column < kDepth; column += 16) {
       uint32_t a[kTiles][4];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {

@@ -2,6 +2,7 @@
 
 #include "backends/cuda/attention/arguments.cuh"
 #include "backends/cuda/rotary.cuh"
+#include "formats/scalars.h"
 
 namespace nybble::cuda::attention {
 
@@ -31,6 +32,7 @@ class HeadTransform {
   }
 
   NYBBLE_DEVICE void turn_to(int position) {
+    query_factor_ = query_factor(args_.op, position);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       turns_[i] = pair(i) < args_.frequencies
@@ -54,7 +56,8 @@ class HeadTransform {
 #pragma unroll
     for (const float2 x : head.pairs) squares += x.x * x.x + x.y * x.y;
     const float mean = reduce_lanes(squares, kWarpThreads, Sum{}) * share_;
-    const float scale = args_.query_gain == nullptr ? 1 : rsqrtf(mean + args_.op.norm_epsilon);
+    const float norm = args_.query_gain == nullptr ? 1 : rsqrtf(mean + args_.op.norm_epsilon);
+    const float scale = is_key ? norm : norm * query_factor_;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float2 gain = is_key ? key_gains_[i] : query_gains_[i];
@@ -65,15 +68,23 @@ class HeadTransform {
   }
 
   NYBBLE_DEVICE void store(const Head& head, Bf16* to) const {
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      if (!exists(i)) continue;
-      to[columns_[i].x] = encode_bf16(head.pairs[i].x);
-      to[columns_[i].y] = encode_bf16(head.pairs[i].y);
-    }
+    store_as(head, to, [](float x) { return encode_bf16(x); });
+  }
+  NYBBLE_DEVICE void store_codes(const Head& head, float scale, uint8_t* to) const {
+    store_as(head, to, [&](float x) { return encode_e4m3(x / scale); });
   }
 
  private:
+  template <class Code, class Encode>
+  NYBBLE_DEVICE void store_as(const Head& head, Code* to, Encode encode) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (!exists(i)) continue;
+      to[columns_[i].x] = encode(head.pairs[i].x);
+      to[columns_[i].y] = encode(head.pairs[i].y);
+    }
+  }
+
   NYBBLE_DEVICE static int pair(int i) { return i * kWarpThreads + lane_index(); }
   NYBBLE_DEVICE bool exists(int i) const { return 2 * pair(i) < args_.op.head_size; }
 
@@ -84,6 +95,7 @@ class HeadTransform {
   float2 query_gains_[kPairs];
   float2 key_gains_[kPairs];
   Turn turns_[kPairs];
+  float query_factor_;
 };
 
 }  // namespace nybble::cuda::attention

@@ -1,29 +1,36 @@
 #include <algorithm>
+#include <span>
 
 #include "backends/cuda/attention/schedule.h"
 #include "backends/cuda/families.h"
 #include "backends/cuda/planning.h"
 #include "core/error.h"
+#include "graph/ops/head_linear.h"
 
 namespace nybble::cuda {
 namespace attention {
 namespace {
 
 constexpr int64_t kMostIndex = int64_t{1} << 30;  // Leaves headroom in 32-bit indices.
-constexpr int kMostDecodeRows = 65535;            // A grid's third axis.
+constexpr int kMostGridSide = 65535;              // A grid's second or third axis.
 constexpr int kDecodeBlocksPerProcessor = 3;
 
 // Lengths are known only on the device, so the two kernels are compared at a typical one.
 constexpr int kTypicalPages = 16;
 constexpr double kPrefillMicrosecondsPerPage = 2;
 
-std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)(int)) {
+std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)(int),
+                                        bool latent) {
   if (auto rejection = reject_unless_bf16(problem)) return *rejection;
   const auto op = problem.node.as<AttentionOp>();
-  const auto* columns = std::ranges::lower_bound(kTileColumns, op.head_size);
-  if (op.head_size % kChunk != 0 || columns == kTileColumns.end()) {
+  if (op.keys_are_values != latent) {
+    return Rejection{latent ? "takes only keys that are values" : "takes separate values"};
+  }
+  const auto offered = latent ? std::span(&kLatentColumns, 1) : std::span<const int>(kTileColumns);
+  const auto columns = std::ranges::lower_bound(offered, op.head_size);
+  if (op.head_size % kChunk != 0 || columns == offered.end()) {
     return Rejection{text("takes head sizes that are multiples of {} up to {}, not {}", kChunk,
-                          kTileColumns.back(), op.head_size)};
+                          offered.back(), op.head_size)};
   }
   if (op.scale <= 0) return Rejection{text("takes a positive scale, not {}", op.scale)};
   if (tiling(*columns).shared_bytes() > problem.device.shared_bytes_per_block) {
@@ -48,22 +55,26 @@ std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)
 
 // The most pages that one row can see.
 int reach_in_pages(const Sizes& sizes) {
-  const int window_pages = sizes.op.window / kPage + 2;
-  return sizes.op.window == 0 ? sizes.table_pages : std::min(sizes.table_pages, window_pages);
+  int pages = sizes.table_pages;
+  for (const int limit : {sizes.op.window, sizes.op.chunk}) {
+    if (limit != 0) pages = std::min(pages, limit / kPage + 2);
+  }
+  return pages;
 }
 
 // The time for `blocks` blocks to read a typical context each.
 double reading_microseconds(const Sizes& sizes, const Device& device, double blocks) {
-  const double page_bytes = 2.0 * kPage * sizes.op.head_size * size_of(DType::bf16);
+  const double page_bytes = static_cast<double>(sizes.op.page_bytes()) / sizes.op.kv_heads;
   return 1e6 * blocks * kTypicalPages * page_bytes / device.bytes_per_second;
 }
 
-PlanOrRejection plan_decode(const Problem& problem) {
-  auto outcome = sizes_of(problem, decode_tiling);
+template <bool kLatent>
+PlanOrRejection plan_splits(const Problem& problem) {
+  auto outcome = sizes_of(problem, kLatent ? latent_tiling : decode_tiling, kLatent);
   if (const auto* rejection = std::get_if<Rejection>(&outcome)) return *rejection;
   auto& sizes = std::get<Sizes>(outcome);
-  if (sizes.rows > kMostDecodeRows) {
-    return Rejection{text("takes at most {} rows, not {}", kMostDecodeRows, sizes.rows)};
+  if (sizes.rows > kMostGridSide) {
+    return Rejection{text("takes at most {} rows, not {}", kMostGridSide, sizes.rows)};
   }
   // One long row should be able to use every processor, as long as all blocks are resident at once.
   const int row_blocks = sizes.op.kv_heads * sizes.group_tiles();
@@ -83,7 +94,7 @@ PlanOrRejection plan_decode(const Problem& problem) {
 }
 
 PlanOrRejection plan_prefill(const Problem& problem) {
-  const auto outcome = sizes_of(problem, prefill_tiling);
+  const auto outcome = sizes_of(problem, prefill_tiling, false);
   if (const auto* rejection = std::get_if<Rejection>(&outcome)) return *rejection;
   const auto& sizes = std::get<Sizes>(outcome);
   const int tile_rows = prefill_tiling(sizes.tile_columns).query_rows;
@@ -98,12 +109,32 @@ PlanOrRejection plan_prefill(const Problem& problem) {
       sizes);
 }
 
+PlanOrRejection plan_head_linear(const Problem& problem) {
+  if (auto rejection = reject_unless_bf16(problem)) return *rejection;
+  const bool transposed = problem.node.as<HeadLinearOp>().transposed;
+  const Weight& matrices = *problem.weights[HeadLinearOp::kMatrices];
+  const Shape& x = problem.inputs[HeadLinearOp::kX].shape;
+  const int64_t outputs = problem.outputs[0].columns();
+  if (std::max({x[0], x[2] * outputs}) > kMostIndex || std::max(x[1], outputs) > kMostGridSide) {
+    return Rejection{text("takes at most {} heads and outputs, and {} tokens and weights a head",
+                          kMostGridSide, kMostIndex)};
+  }
+  return make_plan(streaming_microseconds(problem),
+                   text("tiles of {} tokens and outputs", HeadLinearSizes::kTile),
+                   HeadLinearSizes{transposed, static_cast<int>(x[0]), static_cast<int>(x[1]),
+                                   static_cast<int>(x[2]),
+                                   static_cast<int>(transposed ? matrices.rows : matrices.columns),
+                                   static_cast<int>(outputs)});
+}
+
 }  // namespace
 }  // namespace attention
 
 std::vector<KernelEntry> attention_kernels() {
-  return {{"cuda.attention.decode", AttentionOp::kName, attention::plan_decode},
-          {"cuda.attention.prefill", AttentionOp::kName, attention::plan_prefill}};
+  return {{"cuda.attention.decode", AttentionOp::kName, attention::plan_splits<false>},
+          {"cuda.attention.latent", AttentionOp::kName, attention::plan_splits<true>},
+          {"cuda.attention.prefill", AttentionOp::kName, attention::plan_prefill},
+          {"cuda.head_linear", HeadLinearOp::kName, attention::plan_head_linear}};
 }
 
 }  // namespace nybble::cuda

@@ -11,9 +11,12 @@ namespace attention {
 namespace {
 
 constexpr int kWarpHeads = 4;  // Loaded together, to keep enough bytes in flight.
+constexpr int kBlockHeads = kWarps * kWarpHeads;
+constexpr int kFewRows = 128;  // Up to here, a row's heads are shared among blocks.
 
 template <int kColumns>
-__global__ __launch_bounds__(kThreads) void append_kernel(const __grid_constant__ Arguments args) {
+__global__ __launch_bounds__(kThreads,
+                             1) void append_kernel(const __grid_constant__ Arguments args) {
   let_next_kernel_start();
   HeadTransform<kColumns> transform(args);
   wait_for_previous_kernel();
@@ -27,12 +30,13 @@ __global__ __launch_bounds__(kThreads) void append_kernel(const __grid_constant_
     for (int i = threadIdx.x; i < op.heads * op.head_size / kChunk; i += kThreads) zeros[i] = {};
     return;
   }
-  Bf16* cached = args.cached(args.page_id(sequence, page_of(position)), 0, false) +
-                 position % kPage * op.head_size;
+  uint8_t* cached = args.cached(args.page_id(sequence, page_of(position)), 0, false) +
+                    position % kPage * args.token_bytes();
   transform.turn_to(position);
 
-  const int all_heads = op.heads + 2 * op.kv_heads;
-  for (int first = warp_index(); first < all_heads; first += kWarps * kWarpHeads) {
+  const int all_heads = op.heads + op.cached_heads();
+  for (int first = blockIdx.y * kBlockHeads + warp_index(); first < all_heads;
+       first += gridDim.y * kBlockHeads) {
     typename HeadTransform<kColumns>::Head heads[kWarpHeads];
 #pragma unroll
     for (int i = 0; i < kWarpHeads; ++i) {
@@ -46,9 +50,14 @@ __global__ __launch_bounds__(kThreads) void append_kernel(const __grid_constant_
       const bool is_query = head < op.heads;
       const bool is_value = head >= op.heads + op.kv_heads;
       const int kv_head = head - op.heads - (is_value ? op.kv_heads : 0);
-      transform.store(is_value ? heads[i] : transform.apply(heads[i], !is_query),
-                      is_query ? args.output + args.output_offset(row, head)
-                               : cached + args.cache_offset(0, kv_head, is_value));
+      if (!is_value) heads[i] = transform.apply(heads[i], !is_query);
+      uint8_t* slot = cached + args.cache_offset(0, kv_head, is_value);
+      if (op.fp8_cache && !is_query) {
+        transform.store_codes(heads[i], is_value ? op.value_scale : op.key_scale, slot);
+      } else {
+        transform.store(heads[i], is_query ? args.output + args.output_offset(row, head)
+                                           : reinterpret_cast<Bf16*>(slot));
+      }
     }
   }
 }
@@ -76,10 +85,12 @@ struct QueryTile {
   NYBBLE_DEVICE int position(int index) const {
     return first_position + (queries.begin + index) / args.group();
   }
+  NYBBLE_DEVICE int head(int index) const {
+    return kv_head * args.group() + (queries.begin + index) % args.group();
+  }
   NYBBLE_DEVICE Bf16* in_output(int index) const {
-    const int query = queries.begin + index;
-    return args.output + args.output_offset(first_row + query / args.group(),
-                                            kv_head * args.group() + query % args.group());
+    return args.output +
+           args.output_offset(first_row + (queries.begin + index) / args.group(), head(index));
   }
 };
 
@@ -94,8 +105,8 @@ struct CachedKeys {
 
   template <int kColumns>
   NYBBLE_DEVICE void fill(Tile<kColumns> tile, int page, int page_id, bool values) const {
-    tile.template fill_async<kPage>(args.cached(page_id, kv_head, values), args.op.head_size,
-                                    within_page(visible, page), args.op.head_size);
+    tile.fill_from_cache_async(args, args.cached(page_id, kv_head, values),
+                               within_page(visible, page));
   }
 };
 
@@ -106,7 +117,7 @@ NYBBLE_DEVICE void write_result(const QueryTile& tile, int first_index,
                                 Tile<kColumns> scratch) {
 #pragma unroll
   for (int lane_row = 0; lane_row < softmax.kLaneRows; ++lane_row) {
-    const float scale = __fdividef(1, softmax.total(lane_row));
+    const float scale = __fdividef(tile.args.op.value_scale, softmax.total(lane_row));
     Bf16* own = scratch.row(softmax.row_of(lane_row));
 #pragma unroll
     for (int octet = 0; octet < kColumns / 8; ++octet) {
@@ -172,6 +183,7 @@ __global__ __launch_bounds__(kThreads,
     return;
   }
   WarpSoftmax<kColumns, kWarpRows / kMmaRows, kPage> softmax;
+  softmax.start_with_sinks(args.sinks, [&](int row) { return tile.head(first_index + row); });
   for (int page = pages.begin; page < pages.end; ++page) {
     const auto weights =
         softmax.weigh(queries.from_row(first_index), ring.keys(), args.bits_per_score(),
@@ -186,11 +198,10 @@ __global__ __launch_bounds__(kThreads,
 
 void launch_prefill(const Plan& plan, const LaunchArgs& launch_args) {
   const Arguments args(plan, launch_args);
+  launch_append(args, launch_args.stream);
+  if (args.sequences == 0) return;
   with_tile_columns(args.tile_columns, [&]<int kColumns>() {
     constexpr Tiling kTiling = prefill_tiling(kColumns);
-    launch(append_kernel<kColumns>, {.grid = args.rows, .threads = kThreads}, launch_args.stream,
-           args);
-    if (args.sequences == 0) return;
     launch(prefill_kernel<kColumns>,
            {.grid = slot_count(args, kTiling.query_rows) * args.op.kv_heads,
             .threads = kThreads,
@@ -200,6 +211,17 @@ void launch_prefill(const Plan& plan, const LaunchArgs& launch_args) {
 }
 
 }  // namespace
+
+void launch_append(const Arguments& args, Stream stream) {
+  const int heads = args.op.heads + args.op.cached_heads();
+  const dim3 grid(args.rows, args.rows <= kFewRows ? ceil_div(heads, kBlockHeads) : 1);
+  const auto append = [&]<int kColumns>() {
+    launch(append_kernel<kColumns>, {.grid = grid, .threads = kThreads}, stream, args);
+  };
+  if (args.tile_columns == kLatentColumns) return append.operator()<kLatentColumns>();
+  with_tile_columns(args.tile_columns, append);
+}
+
 }  // namespace attention
 
 std::vector<NamedLaunch> prefill_launches() {

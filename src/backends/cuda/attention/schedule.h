@@ -19,6 +19,7 @@ constexpr int kChunk = 8;  // The elements that one copy moves; a head is a whol
 
 // Kernels are compiled for these head sizes, and pad a smaller head with zeros.
 constexpr std::array kTileColumns{64, 96, 128, 256};
+constexpr int kLatentColumns = 576;
 
 // How a kernel lays out its shared memory: queries, then a ring whose stages hold a page's keys and
 // a page's values in turn.
@@ -39,6 +40,9 @@ constexpr Tiling decode_tiling(int columns) { return {columns, kMmaRows, 512 / c
 constexpr Tiling prefill_tiling(int columns) {
   return {columns, kWarps * kMmaRows * (columns > 128 ? 1 : 2), 2};
 }
+
+// One stage, which serves both products. A second block on the processor hides its latency.
+constexpr Tiling latent_tiling(int columns) { return {columns, kMmaRows, 1}; }
 
 struct Range {
   int begin = 0;
@@ -62,7 +66,7 @@ struct Sizes {
   constexpr int group_tiles() const { return ceil_div(group(), kMmaRows); }
 
   // Each offset is one widening product and a 32-bit rest, which is the cheapest on a GPU.
-  constexpr int qkv_columns() const { return (op.heads + 2 * op.kv_heads) * op.head_size; }
+  constexpr int qkv_columns() const { return (op.heads + op.cached_heads()) * op.head_size; }
   constexpr int64_t qkv_offset(int row, int head) const {
     return int64_t{row} * qkv_columns() + head * op.head_size;
   }
@@ -70,15 +74,17 @@ struct Sizes {
     return int64_t{row * op.heads + head} * op.head_size;
   }
 
-  // A page is [kv head, keys then values, token, element].
+  constexpr int token_bytes() const { return op.head_size * op.cached_bytes(); }
+  // A page is [kv head, keys then values, token, element]. The offset is in bytes.
   constexpr int64_t cache_offset(int page, int kv_head, bool values) const {
-    const int half = kPage * op.head_size;
-    return int64_t{page} * (2 * op.kv_heads * half) + (2 * kv_head + (values ? 1 : 0)) * half;
+    const int part_bytes = kPage * token_bytes();
+    const int part = op.keys_are_values ? kv_head : 2 * kv_head + (values ? 1 : 0);
+    return int64_t{page} * (op.cached_heads() * part_bytes) + part * part_bytes;
   }
 
   // The positions that any of the rows at `positions` sees.
   constexpr Range visible(Range positions) const {
-    return {op.window == 0 ? 0 : std::max(0, positions.begin + 1 - op.window), positions.end};
+    return {op.first_visible(positions.begin), positions.end};
   }
 
   // A split's result for one head: the weighted sum of values, then its largest score and the sum
@@ -87,6 +93,17 @@ struct Sizes {
   constexpr int partial_offset(int row, int head, int split) const {
     return ((row * op.heads + head) * splits + split) * partial_floats();
   }
+};
+
+struct HeadLinearSizes {
+  static constexpr int kTile = 32;  // A block's tokens, and its outputs.
+
+  bool transposed;
+  int tokens;
+  int heads;
+  int width;  // Of an input head.
+  int depth;
+  int outputs;
 };
 
 constexpr int page_of(int position) { return static_cast<uint32_t>(position) / kPage; }
@@ -107,6 +124,9 @@ struct Stretches {
 // Decode: the keys that one row sees. Those of this step are fresh, and come from the input and not
 // from the cache. The page where the two kinds meet is two stretches, so that each has one source.
 struct RowKeys {
+  // As `earlier_rows`: none is fresh, since the append kernel has run.
+  static constexpr int kAllCached = -1;
+
   Range visible;
   int first_fresh;
 
@@ -116,7 +136,8 @@ struct RowKeys {
 
   constexpr int last_page() const { return page_of(visible.end - 1); }
   constexpr Stretches dealt_to(int split, int splits) const {
-    return {page_of(visible.begin) + split, last_page() + 2, splits};
+    return {page_of(visible.begin) + split, last_page() + (first_fresh < visible.end ? 2 : 1),
+            splits};
   }
 
   constexpr bool is_fresh(int stretch) const { return stretch > page_of(first_fresh); }
