@@ -28,7 +28,7 @@ struct ModelOptions {
   // Quantizes 16-bit and 32-bit weights while loading, except embeddings, routers and the head.
   std::optional<Format> quantize;
   ActivationMode activations = ActivationMode::automatic;
-  std::string kv_cache_dtype = "auto";  // auto or bf16
+  std::string kv_cache_dtype = "auto";  // auto, bf16 or fp8
   int tensor_parallel_size = 1;
   bool random_weights = false;  // Needs only the configs.
   KernelOptions kernels;

@@ -8,7 +8,6 @@
 #include "api/devices.h"
 #include "api/llm_access.h"
 #include "api/reports.h"
-#include "core/log.h"
 #include "engine/planned_model.h"
 
 namespace nybble {
@@ -30,9 +29,6 @@ engine::PlannedModel plan_to_load(const std::string& folder, const ModelOptions&
   engine::PlannedModel planned =
       engine::plan_model(checkpoint, options, device, kernels_for(device.kind));
   planned.fit(options, backend.free_bytes());
-  if (options.kv_cache_dtype == "auto" && checkpoint.kv_cache_format()) {
-    warn("the checkpoint declares a quantized KV cache; nybble keeps it in bf16");
-  }
   return planned;
 }
 

@@ -82,6 +82,7 @@ Json Json::parse(std::string_view text, std::string origin) {
 }
 
 bool Json::is_null() const { return value_of(node_).is_null(); }
+bool Json::is_number() const { return value_of(node_).is_number(); }
 bool Json::is_string() const { return value_of(node_).is_string(); }
 bool Json::is_array() const { return value_of(node_).is_array(); }
 bool Json::is_object() const { return value_of(node_).is_object(); }

@@ -11,9 +11,6 @@ namespace nybble::engine {
 namespace {
 
 void refuse_unimplemented_options(const ModelOptions& options) {
-  require(options.kv_cache_dtype != "fp8", "kv_cache_dtype: fp8 is not implemented; use bf16");
-  require(options.kv_cache_dtype == "auto" || options.kv_cache_dtype == "bf16",
-          "kv_cache_dtype: expected auto or bf16, found '{}'", options.kv_cache_dtype);
   require(options.tensor_parallel_size == 1,
           "tensor_parallel_size: only 1 is implemented, found {}", options.tensor_parallel_size);
 }
@@ -29,6 +26,13 @@ ModelSizes sizes_of(const StepGraph& step) {
   return sizes;
 }
 
+models::KvCache parse_kv_cache(const std::string& dtype) {
+  if (dtype == "bf16") return models::KvCache::bf16;
+  if (dtype == "fp8") return models::KvCache::fp8;
+  require(dtype == "auto", "kv_cache_dtype: expected auto, bf16 or fp8, found '{}'", dtype);
+  return models::KvCache::automatic;
+}
+
 }  // namespace
 
 PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& options,
@@ -36,7 +40,8 @@ PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& option
   refuse_unimplemented_options(options);
   StepGraph step = build_step_graph(
       checkpoint, {.quantize = options.quantize,
-                   .quantize_inputs = options.activations == ActivationMode::checkpoint});
+                   .quantize_inputs = options.activations == ActivationMode::checkpoint,
+                   .kv_cache = parse_kv_cache(options.kv_cache_dtype)});
   const Capacity capacity = wanted_capacity(options, sizes_of(step), device.kind);
   return {
       .model = std::move(step.model),

@@ -17,6 +17,11 @@ int32_t read_span(const Json& field, std::optional<int64_t> fallback) {
   return static_cast<int32_t>(read_size(field, kMaxContext, fallback));
 }
 
+bool read_flag(const Json& field, bool fallback) {
+  if (field.is_null()) return fallback;
+  return field.is_number() ? field.as<double>() != 0 : field.as<bool>();
+}
+
 double read_positive(const Json& field, std::optional<double> fallback) {
   const double number = field.is_null() ? fallback.value_or(0) : field.as<double>();
   if (!std::isfinite(number) || number <= 0) field.refuse("a number above 0");
@@ -49,9 +54,8 @@ MoeOp read_sigmoid_routing(const Json& config) {
 }
 
 void refuse_unimplemented_fields(const Json& config) {
-  for (const char* name :
-       {"attention_chunk_size", "attn_logit_softcapping", "clip_qkv", "dual_chunk_attention_config",
-        "final_logit_softcapping", "per_layer_config"}) {
+  for (const char* name : {"attn_logit_softcapping", "clip_qkv", "dual_chunk_attention_config",
+                           "final_logit_softcapping", "per_layer_config"}) {
     if (!config[name].is_empty()) config[name].refuse("null, since this is not implemented");
   }
   if (!config.get("is_causal", true)) config["is_causal"].refuse("true");

@@ -25,6 +25,8 @@ constexpr int64_t kMaxContext = 1 << 24;  // Rotary angles take the position as 
 int64_t read_size(const Json& field, int64_t limit, std::optional<int64_t> fallback = {});
 // A count of positions.
 int32_t read_span(const Json& field, std::optional<int64_t> fallback = {});
+// True or false, or a number that is true unless it is 0.
+bool read_flag(const Json& field, bool fallback);
 // A finite number above 0.
 double read_positive(const Json& field, std::optional<double> fallback = {});
 Activation read_activation(const Json& field);

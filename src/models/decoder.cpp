@@ -66,6 +66,11 @@ AttentionOp Decoder::attention_op(const AttentionOptions& options) const {
   }
   require(op.head_size % 2 == 0, "{}: expected an even size, found {}", config_["head_dim"].where(),
           op.head_size);
+  op.chunk = options.chunk.value_or(0);
+  if (op.chunk != 0) op.window = op.chunk;  // Hides no more, and lets the engine free older pages.
+  if (!options.chunk && config_.has("attention_chunk_size")) {
+    config_["attention_chunk_size"].refuse("null, since this family has no chunks");
+  }
   op.scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(op.head_size)));
   return op;
 }
@@ -87,13 +92,19 @@ ValueId Decoder::attention(int64_t layer, ValueId x, const AttentionOptions& opt
     if (!options.head_norms && options.rotary == Rotary::none) return y;
     y = graph_.reshape(y, {tokens, {heads}, {op.head_size}});
     if (options.head_norms) y = modules_.rms_norm(text("{}.{}_norm", name, part), y, epsilon_);
-    y = rotate(y, rotated_size(config_, op.head_size, options.partial_rotary), options.rotary);
+    const int64_t rotated = rotated_size(config_, op.head_size, options.partial_rotary);
+    if (options.weightless_norms) {
+      // A rotation only multiplies a head's length by its gain, so the norm can come first.
+      const float gain = rope_table(rotated).gain;
+      y = graph_.rms_norm(y, modules_.filled(op.head_size, 1 / gain), epsilon_ / (gain * gain));
+    }
+    y = rotate(y, rotated, options.rotary);
     return graph_.reshape(y, {tokens, {heads * op.head_size}});
   };
   const ValueId qkv =
       graph_.concat({project_and_rotate("q", op.heads), project_and_rotate("k", op.kv_heads),
                      project("v", op.kv_heads)});
-  ValueId mixed = graph_.attention(qkv, inputs_.batch, op);
+  ValueId mixed = modules_.attention(name, qkv, inputs_.batch, op, options.sinks);
   if (options.output_gate) mixed = graph_.sigmoid_gate(mixed, half_of_q(1));
   return modules_.linear(name + ".o_proj", mixed, width_, options.output_bias);
 }
@@ -148,12 +159,16 @@ ValueId Decoder::mixture_of_experts(int64_t layer, ValueId x, const MoeOptions& 
 
 ValueId Decoder::rotate(ValueId x, int64_t rotated, Rotary rotary) {
   if (rotary == Rotary::none) return x;
+  const RopeOp op{.pairs = rotary == Rotary::pairs, .gain = rope_table(rotated).gain};
+  return graph_.rope(x, inputs_.batch.positions, frequencies_, op);
+}
+
+const RopeTable& Decoder::rope_table(int64_t rotated) {
   if (!rope_) {
     rope_ = read_rope_table(config_, rotated);
     frequencies_ = modules_.constant("rope.frequencies", rope_->frequencies);
   }
-  return graph_.rope(x, inputs_.batch.positions, frequencies_,
-                     {.pairs = rotary == Rotary::pairs, .gain = rope_->gain});
+  return *rope_;
 }
 
 ValueId Decoder::scaled(ValueId x, double factor) {
@@ -168,12 +183,20 @@ int32_t Decoder::sliding_window() const {
 }
 
 int32_t Decoder::window_of(int64_t layer) const {
-  const Json type = of_layer("layer_types", layer);
   const int32_t window = sliding_window();
-  if (type.is_null()) return layer >= config_.get<int64_t>("max_window_layers", 28) ? window : 0;
-  if (type.as<std::string>() == "full_attention") return 0;
-  if (type.as<std::string>() == "sliding_attention" && window != 0) return window;
-  type.refuse("full_attention, or sliding_attention with use_sliding_window");
+  const bool late = layer >= config_.get<int64_t>("max_window_layers", 28);
+  if (!is_local(layer, "sliding_attention", window != 0 && late)) return 0;
+  if (window == 0)
+    of_layer("layer_types", layer).refuse("full_attention without use_sliding_window");
+  return window;
+}
+
+bool Decoder::is_local(int64_t layer, std::string_view type, bool without_list) const {
+  const Json listed = of_layer("layer_types", layer);
+  if (listed.is_null()) return without_list;
+  const auto name = listed.as<std::string>();
+  if (name != type && name != "full_attention") listed.refuse(text("full_attention or {}", type));
+  return name == type;
 }
 
 Json Decoder::of_layer(std::string_view list, int64_t layer) const {

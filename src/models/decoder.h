@@ -25,12 +25,15 @@ struct AttentionOptions {
   const char* module = "self_attn";
   bool qkv_bias = false;
   bool output_bias = false;
-  bool head_norms = false;   // An RMS norm of each query and key head, before the rotation.
-  bool output_gate = false;  // Each head's rows of q_proj are followed by those of a gate.
+  bool head_norms = false;        // An RMS norm of each query and key head, before the rotation.
+  bool output_gate = false;       // Each head's rows of q_proj are followed by those of a gate.
+  bool weightless_norms = false;  // Head norms without gains, after the rotation.
+  bool sinks = false;
   Rotary rotary = Rotary::halves;
-  bool partial_rotary = false;  // Whether the family reads `partial_rotary_factor`.
-  std::optional<float> scale;   // If unset, 1 / sqrt(head size).
-  AttentionOp op;               // The block fills in the sizes and the scale.
+  bool partial_rotary = false;   // Whether the family reads `partial_rotary_factor`.
+  std::optional<float> scale;    // If unset, 1 / sqrt(head size).
+  std::optional<int32_t> chunk;  // Unset in a family that has no `attention_chunk_size`.
+  AttentionOp op;                // The block fills in the sizes and the scale.
 };
 
 struct MlpOptions {
@@ -80,12 +83,15 @@ class Decoder {
   ValueId mixture_of_experts(int64_t layer, ValueId x, const MoeOptions& options);
   // Turns the first `rotated` elements of each head of x [T, heads, D].
   ValueId rotate(ValueId x, int64_t rotated, Rotary rotary);
+  const RopeTable& rope_table(int64_t rotated);
   ValueId scaled(ValueId x, double factor);
 
   // `sliding_window` if `use_sliding_window` is on, else 0.
   int32_t sliding_window() const;
   // The window that `layer_types` gives the layer, or without that list, `max_window_layers`.
   int32_t window_of(int64_t layer) const;
+  // Whether `layer_types` gives the layer this type rather than full attention.
+  bool is_local(int64_t layer, std::string_view type, bool without_list) const;
   // The layer's entry of a list with one for each layer; null if the list is missing or empty.
   Json of_layer(std::string_view list, int64_t layer) const;
 

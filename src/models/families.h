@@ -5,8 +5,12 @@
 namespace nybble::models {
 
 // Each builds the whole forward pass and returns the logits.
+ValueId deepseek_v2(Decoder& decoder);
+ValueId deepseek_v3(Decoder& decoder);
+ValueId gpt_oss(Decoder& decoder);
 ValueId granite_moe(Decoder& decoder);
 ValueId llama(Decoder& decoder);
+ValueId llama4(Decoder& decoder);
 ValueId nemotron_h(Decoder& decoder);
 ValueId qwen2(Decoder& decoder);
 ValueId qwen3(Decoder& decoder);

@@ -17,11 +17,17 @@ struct Family {
   Names names;
 };
 
+constexpr Names kLlamaMultimodal{.trunk = "language_model.model", .head = "language_model.lm_head"};
 constexpr Names kQwenMultimodal{.trunk = "model.language_model"};
 
 constexpr std::array kFamilies{
+    Family{"DeepseekV2ForCausalLM", "deepseek_v2", deepseek_v2},
+    Family{"DeepseekV3ForCausalLM", "deepseek_v3", deepseek_v3},
+    Family{"GptOssForCausalLM", "gpt_oss", gpt_oss},
     Family{"GraniteMoeForCausalLM", "granitemoe", granite_moe},
     Family{"LlamaForCausalLM", "llama", llama},
+    Family{"Llama4ForCausalLM", "llama4_text", llama4},
+    Family{"Llama4ForConditionalGeneration", "llama4", llama4, kLlamaMultimodal},
     Family{"NemotronHForCausalLM",
            "nemotron_h",
            nemotron_h,
@@ -60,6 +66,7 @@ Model build_model(const Checkpoint& checkpoint, const BuildOptions& options,
   Decoder decoder(checkpoint.config(), family.names, inputs, modules, graph);
   const ValueId logits = family.build(decoder);
   modules.check_quantize_option();
+  modules.report_kv_cache();
   if (checkpoint.config().has("text_config")) {
     warn(text("{} is multimodal; only its text model is loaded", family.architecture));
   }

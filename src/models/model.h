@@ -10,9 +10,13 @@
 
 namespace nybble::models {
 
+// `automatic` is FP8 where the checkpoint declares that and stores the scales.
+enum class KvCache : uint8_t { automatic, bf16, fp8 };
+
 struct BuildOptions {
   std::optional<Format> quantize;
   bool quantize_inputs = false;  // Round each layer's input as the checkpoint declares.
+  KvCache kv_cache = KvCache::automatic;
 };
 
 // One step of a ragged batch.

@@ -55,6 +55,39 @@ ValueId Modules::linear(const std::string& module, ValueId x, const HeadRows& ro
   return graph_.linear(input_for(matrix, x), weights);
 }
 
+Weight Modules::stored(const std::string& module, int64_t rows, int64_t columns) const {
+  const MatrixRef matrix = matrix_of(module, rows, columns);
+  require(!checkpoint_.pre_quant_scale(matrix), "{}: a pre_quant_scale is not implemented here",
+          matrix.name);
+  return stored_weight(*source_, matrix);
+}
+
+ValueId Modules::attention(const std::string& module, ValueId qkv, const RaggedBatch& batch,
+                           AttentionOp op, bool sinks) {
+  choose_cache(module, op);
+  const MatrixRef sink_scores{.name = module + ".sinks", .columns = op.heads};
+  return graph_.attention(qkv, batch, op, sinks ? as_stored(sink_scores) : kAbsent);
+}
+
+void Modules::choose_cache(const std::string& module, AttentionOp& op) {
+  const std::optional<Format> declared = checkpoint_.kv_cache_format();
+  const bool asked = options_.kv_cache == KvCache::fp8;
+  if (!asked && (options_.kv_cache == KvCache::bf16 || declared != Format::fp8)) return;
+  // Scales for a cache of another format would clip or waste most of FP8's range.
+  KvScales scales;
+  if (declared.value_or(Format::fp8) == Format::fp8) scales = checkpoint_.kv_scales(module);
+  if (op.keys_are_values) scales.value = scales.key;
+  if (!scales.key || !scales.value) {
+    if (missing_kv_scale_.empty()) {
+      missing_kv_scale_ = text("{} of {}", scales.key ? "v_scale" : "k_scale", module);
+    }
+    if (!asked) return;
+  }
+  op.fp8_cache = true;
+  op.key_scale = scales.key.value_or(1);
+  op.value_scale = scales.value.value_or(1);
+}
+
 ValueId Modules::logits(const std::string& module, ValueId x, int64_t outputs, bool bias) {
   const MatrixRef matrix = matrix_of(module, outputs, columns(x));
   const LinearWeights weights{.up = as_stored(matrix), .up_bias = bias_of(module, outputs, bias)};
@@ -163,6 +196,18 @@ void Modules::check_quantize_option() const {
           "quantize: cannot make {} weights, since this checkpoint is already quantized", format);
   if (checkpoint_.is_quantized()) {
     warn(text("quantize: nothing to do, since this checkpoint is already in {}", format));
+  }
+}
+
+void Modules::report_kv_cache() const {
+  const std::optional<Format> declared = checkpoint_.kv_cache_format();
+  if (!missing_kv_scale_.empty() && !checkpoint_.is_random()) {
+    warn(text("the checkpoint has no FP8 {}; {}", missing_kv_scale_,
+              options_.kv_cache == KvCache::fp8 ? "each missing scale of the KV cache is 1"
+                                                : "such layers keep their KV cache in bf16"));
+  } else if (options_.kv_cache == KvCache::automatic && declared && declared != Format::fp8) {
+    warn(text("the checkpoint declares a KV cache in {}; nybble keeps it in bf16",
+              to_string(*declared)));
   }
 }
 

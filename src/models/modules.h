@@ -45,6 +45,11 @@ class Modules {
   void centre_norms_on_zero() { centred_norms_ = true; }
   ValueId linear(const std::string& module, ValueId x, int64_t outputs, bool bias);
   ValueId linear(const std::string& module, ValueId x, const HeadRows& rows, bool bias);
+  // A linear layer's matrix, for other ops. The `quantize` option passes it by.
+  Weight stored(const std::string& module, int64_t rows, int64_t columns) const;
+  // Fills in the op's cache format.
+  ValueId attention(const std::string& module, ValueId qkv, const RaggedBatch& batch,
+                    AttentionOp op, bool sinks = false);
   // A router or an output head: the result is f32, and the `quantize` option passes it by.
   ValueId logits(const std::string& module, ValueId x, int64_t outputs, bool bias = false);
   // An output head that shares the table of `embedding`, unless it is stored in a format of its
@@ -62,6 +67,8 @@ class Modules {
 
   // Once all modules are in: tells the user if the `quantize` option found nothing to do.
   void check_quantize_option() const;
+  // Then too: tells the user where the KV cache differs from what the checkpoint describes.
+  void report_kv_cache() const;
   std::shared_ptr<const WeightSource> source() const { return source_; }
 
  private:
@@ -71,6 +78,7 @@ class Modules {
   };
 
   int64_t columns(ValueId x) const;
+  void choose_cache(const std::string& module, AttentionOp& op);
   Weight quantizable(const MatrixRef& matrix);
   WeightId bias_of(const std::string& module, int64_t outputs, bool present);
   MoeWeights separate_experts(const std::string& block, int64_t count, int64_t hidden,
@@ -86,7 +94,8 @@ class Modules {
   std::shared_ptr<MemorySource> source_;
   std::map<std::string, WeightId> filled_;
   bool centred_norms_ = false;
-  bool found_floats_ = false;  // Among the weights that `quantize` applies to.
+  std::string missing_kv_scale_;  // The first.
+  bool found_floats_ = false;     // Among the weights that `quantize` applies to.
   bool found_requested_format_ = false;
 };
 

@@ -52,8 +52,12 @@ void scale_yarn(std::span<float> frequencies, const Json& scaling, double factor
   }
 }
 
+double yarn_growth(double factor, double slope) {
+  return 1 + 0.1 * slope * std::log(std::max(factor, 1.0));
+}
+
 double yarn_gain(const Json& scaling, double factor) {
-  const auto gain = [&](double slope) { return 1 + 0.1 * slope * std::log(std::max(factor, 1.0)); };
+  const auto gain = [&](double slope) { return yarn_growth(factor, slope); };
   const double slope = scaling.get("mscale", 0.0);
   const double divisor_slope = scaling.get("mscale_all_dim", 0.0);
   const bool both = slope != 0 && divisor_slope != 0;
@@ -115,6 +119,8 @@ RopeTable read_rope_table(const Json& config, int64_t rotated) {
     const double factor = read_positive(scaling["factor"], context / original);
     scale_yarn(frequencies, scaling, factor, original, theta);
     table.gain = static_cast<float>(yarn_gain(scaling, factor));
+    table.score_gain =
+        static_cast<float>(std::pow(yarn_growth(factor, scaling.get("mscale_all_dim", 0.0)), 2));
     // Qwen's users add YaRN to the config and leave max_position_embeddings as it was.
     table.context =
         static_cast<int64_t>(std::clamp<double>(original * factor, context, kMaxContext));

@@ -10,7 +10,8 @@ namespace nybble::models {
 struct RopeTable {
   Tensor frequencies;  // f32 [rotated / 2], in radians per position.
   float gain = 1;
-  int64_t context = 0;  // The positions that the model can tell apart.
+  float score_gain = 1;  // DeepSeek's further factor on whole scores.
+  int64_t context = 0;   // The positions that the model can tell apart.
 };
 
 // Reads `rope_theta` with `rope_scaling`, or `rope_parameters`, which holds both.

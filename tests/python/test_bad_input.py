@@ -122,7 +122,7 @@ def test_a_gpu_that_is_absent(scripted_model):
         ("run {} Hi --quantize q4_k", "q4_k"),
         ("run {} Hi --device tpu", "tpu"),
         ("run {} Hi --activations fp2", "fp2"),
-        ("run {} Hi --kv-cache-dtype fp8", "fp8"),
+        ("run {} Hi --kv-cache-dtype int3", "int3"),
         ("run {} Hi --tensor-parallel-size 2", "tensor.parallel.size"),
         ("run {} Hi --threads -1", "threads"),
         ("run {} Hi --max-tokens many", "--max-tokens"),

@@ -26,7 +26,7 @@ Quantize = Annotated[
 Activations = Annotated[
     str, typer.Option(help="auto, full, checkpoint, fp8 or int8.", rich_help_panel=_PANEL)
 ]
-KvCacheDtype = Annotated[str, typer.Option(help="auto or bf16.", rich_help_panel=_PANEL)]
+KvCacheDtype = Annotated[str, typer.Option(help="auto, bf16 or fp8.", rich_help_panel=_PANEL)]
 TensorParallelSize = Annotated[
     int,
     typer.Option(

@@ -73,7 +73,6 @@ TEST(Llm, UnimplementedOptionsAreRefusedByName) {
   const auto explain = [&](const ModelOptions& options) {
     explain_model(folder.path(), options, 1, "cpu");
   };
-  EXPECT_REFUSED(explain({.kv_cache_dtype = "fp8"}), "kv_cache_dtype", "fp8");
   EXPECT_REFUSED(explain({.kv_cache_dtype = "int3"}), "kv_cache_dtype", "int3");
   EXPECT_REFUSED(explain({.tensor_parallel_size = 2}), "tensor_parallel_size", "2");
   EXPECT_REFUSED(LLM(folder.path(), {.device = "tpu"}), "device", "tpu");

@@ -131,7 +131,6 @@ inline void stage_page(const HeadShape& head, const std::byte* part, uint16_t* k
   const int64_t bytes = head.part_bytes();
   if (head.op.fp8_cache) {
     const auto* codes = reinterpret_cast<const uint8_t*>(part);
-#pragma omp simd
     for (int64_t i = 0; i < bytes; ++i) keys[i] = bits_of(Minifloat<4, 3>::decode(codes[i])) >> 16;
   } else {
     std::memcpy(keys, part, bytes);
