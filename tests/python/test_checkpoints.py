@@ -15,6 +15,7 @@ from fixtures.dequantize import dequantized_model
 from fixtures.exporters import (
     edit_json,
     edit_tensors,
+    export_block_fp8,
     export_compressed_tensors,
     export_modelopt,
     modelopt_recipe,
@@ -107,15 +108,7 @@ def test_other_integer_groups(preset, group, symmetric, device, tmp_path):
 
 
 def test_block_fp8_as_deepseek_and_qwen_publish_it(device, tmp_path):
-    def rename_scales(tensors):
-        for name in [name for name in tensors if name.endswith("weight_scale")]:
-            tensors[name + "_inv"] = tensors.pop(name).float()
-
-    export_compressed_tensors(tmp_path, "qwen3_moe", "FP8_BLOCK")
-    edit_tensors(tmp_path, rename_scales)
-    declared = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=declared))
-    assert_matches(tmp_path, device)
+    assert_matches(export_block_fp8(tmp_path, "qwen3_moe"), device)
 
 
 def test_shards_and_windows_line_ends(device, tmp_path):
@@ -225,11 +218,14 @@ def test_a_nan_scale_is_refused_by_name(tmp_path):
         logits(tmp_path, "cpu")
 
 
-@pytest.mark.parametrize("name", ["llama-modelopt-nvfp4-kvfp8", "qwen3-ct-nvfp4"])
+@pytest.mark.parametrize(
+    "name", ["llama-modelopt-nvfp4-kvfp8", "llama4-modelopt-nvfp4", "qwen3-ct-nvfp4"]
+)
 def test_golden_checkpoints(name, device, data):
     folder = data / "golden/checkpoints" / name
     expected = load_file(f"{folder}.expected.safetensors")
-    found = logits(folder, device, expected["input_ids"])
+    llm = nybble.LLM(folder, device, activations="full", kv_cache_dtype="bf16")
+    found = llm.logits(expected["input_ids"])
     assert relative_error(found, expected["logits"]) < LOGITS_TOLERANCE
 
 

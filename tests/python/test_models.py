@@ -10,16 +10,15 @@ from safetensors.torch import load_file, save_file
 import nybble
 from fixtures.models import (
     FAMILIES,
-    LOGITS_TOLERANCE,
+    LONG_IDS,
+    assert_prefill_and_decode_match,
     logits_of,
     reference_logits,
-    relative_error,
     save_tiny_model,
     tiny_model,
     token_ids,
 )
 
-IDS = token_ids(150)  # Crosses two pages of the cache.
 SLIDING = {"use_sliding_window": True, "sliding_window": 20}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {
@@ -64,16 +63,6 @@ def load(folder, device, **options):
     return nybble.LLM(folder, device=device, activations="full", **options)
 
 
-def assert_matches(llm, expected):
-    """Checks both prefill and step-by-step decode."""
-    for chunk_tokens in (0, 1):
-        found = llm.logits(IDS, chunk_tokens=chunk_tokens)
-        rows = np.argsort(np.linalg.norm(found - expected, axis=1))
-        if llm.info["experts"]:  # Where two experts nearly tie, rounding may choose the other.
-            rows = rows[: len(rows) * 19 // 20]
-        assert relative_error(found[rows], expected[rows]) < LOGITS_TOLERANCE
-
-
 def edit_config(folder, edit):
     config = json.loads((folder / "config.json").read_text())
     edit(config)
@@ -91,7 +80,7 @@ def edit_weights(folder, edit):
 def test_logits_match_transformers(variant, device, tmp_path):
     family, fields = VARIANTS[variant]
     save_tiny_model(tmp_path, family, **fields)
-    assert_matches(load(tmp_path, device), reference_logits(tmp_path, IDS))
+    assert_prefill_and_decode_match(load(tmp_path, device), reference_logits(tmp_path, LONG_IDS))
 
 
 @pytest.mark.parametrize("variant", ["rope-llama3", "rope-yarn", "window-layers", "qwen3_moe"])
@@ -106,9 +95,9 @@ def test_configs_from_before_transformers_5_mean_the_same(variant, device, tmp_p
             config["num_experts"] = config.pop("num_local_experts")
 
     family, fields = VARIANTS[variant]
-    expected = reference_logits(save_tiny_model(tmp_path, family, **fields), IDS)
+    expected = reference_logits(save_tiny_model(tmp_path, family, **fields), LONG_IDS)
     edit_config(tmp_path, make_old)
-    assert_matches(load(tmp_path, device), expected)
+    assert_prefill_and_decode_match(load(tmp_path, device), expected)
 
 
 def test_stacked_experts_load(device, tmp_path):
@@ -116,7 +105,7 @@ def test_stacked_experts_load(device, tmp_path):
     model.config.save_pretrained(tmp_path)
     assert "model.layers.0.mlp.experts.gate_up_proj" in model.state_dict()
     save_file(model.state_dict(), tmp_path / "model.safetensors")
-    assert_matches(load(tmp_path, device), logits_of(model.float(), IDS))
+    assert_prefill_and_decode_match(load(tmp_path, device), logits_of(model.float(), LONG_IDS))
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8-block", "int4"])
@@ -128,7 +117,7 @@ def test_quantizing_at_load_changes_only_the_projections(format, device, tmp_pat
 
     llm = load(save_tiny_model(tmp_path, "qwen3_moe"), device, quantize=format)
     edit_weights(tmp_path, round_projections)
-    assert_matches(llm, reference_logits(tmp_path, IDS))
+    assert_prefill_and_decode_match(llm, reference_logits(tmp_path, LONG_IDS))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

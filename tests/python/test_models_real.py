@@ -1,4 +1,4 @@
-"""A small published model, from the Hub or its cache."""
+"""Small published models, from the Hub or its cache."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from fixtures.models import LOGITS_TOLERANCE, reference_logits, relative_error
 from nybble.hub import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8-channel", "fp8-block", "int8", "int4"]
 TEXT = (
     "A lighthouse keeper climbed the stairs each evening to trim the wick and wind the clockwork."
@@ -14,12 +15,22 @@ TEXT = (
 )
 
 
+def download(name):
+    try:
+        return find_model(name)
+    except nybble.Error as error:
+        pytest.skip(f"needs {name}: {error}")
+
+
+def answer_of(llm):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    greedy = nybble.SamplingParams(temperature=0, max_tokens=12)
+    return llm.chat(question, greedy)[0].outputs[0].text
+
+
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        return find_model(MODEL)
-    except nybble.Error as error:
-        pytest.skip(f"needs {MODEL}: {error}")
+    return download(MODEL)
 
 
 def test_unquantized_logits_match_transformers(folder, device):
@@ -35,6 +46,12 @@ def test_unquantized_logits_match_transformers(folder, device):
 def test_it_answers_sensibly_in_every_format(folder, device, format):
     llm = nybble.LLM(folder, device=device, quantize=format)
     assert format in [entry["format"] for entry in llm.explain()["formats"]]
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    answer = llm.chat(question, nybble.SamplingParams(temperature=0, max_tokens=12))[0].outputs[0]
-    assert "The capital of France is Paris" in answer.text
+    assert "The capital of France is Paris" in answer_of(llm)
+
+
+def test_a_trained_mixture_of_experts_matches_transformers_and_answers(device):
+    folder = download(MOE_MODEL)
+    llm = nybble.LLM(folder, device=device)
+    ids = llm.tokenizer.encode(TEXT)
+    assert relative_error(llm.logits(ids), reference_logits(folder, ids)) < LOGITS_TOLERANCE
+    assert "Paris" in answer_of(llm)
