@@ -1,11 +1,16 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
 namespace nybble {
 
-// Steers and shows the choice of kernels. `explain` gives their names, such as "cuda.moe.tiled".
+// Whether the second product of a batch of experts starts while the first is still running.
+// `automatic` takes whichever is estimated to be faster.
+enum class MoeOverlap : uint8_t { automatic, on, off };
+
+// Steers and shows the choice of kernels. `explain` gives their names, such as "cpu.moe.avx2".
 struct KernelOptions {
   // This kernel runs every node of its op, or that is an error with the reason.
   std::string forced;
@@ -13,6 +18,7 @@ struct KernelOptions {
   // Reports each kernel, with its output's shape and its plan, the first time that it is launched
   // so. The lines go where warnings go.
   bool log = false;
+  MoeOverlap moe_overlap = MoeOverlap::automatic;
 };
 
 }  // namespace nybble

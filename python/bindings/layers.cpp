@@ -17,8 +17,12 @@ nb::dict explain(const Layer& layer, int64_t tokens, const std::string& target) 
 }
 
 void bind_options(nb::module_& module) {
+  nb::enum_<MoeOverlap>(module, "MoeOverlap")
+      .value("auto", MoeOverlap::automatic)
+      .value("on", MoeOverlap::on)
+      .value("off", MoeOverlap::off);
   nb::class_<KernelOptions>(module, "KernelOptions")
-      .def(nb::init<std::string, std::vector<std::string>, bool>());
+      .def(nb::init<std::string, std::vector<std::string>, bool, MoeOverlap>());
   nb::class_<ProgramOptions>(module, "ProgramOptions")
       .def("__init__", [](ProgramOptions* self, const std::string& activations, int threads,
                           const KernelOptions& kernels) {

@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -49,8 +50,15 @@ def quantize(x: Tensor, format: str, /) -> QuantizedTensor: ...
 class Parameter:
     def __init__(self, values: Tensor | QuantizedTensor = ..., /) -> None: ...
 
+class MoeOverlap(enum.Enum):
+    auto = 0
+    on = 1
+    off = 2
+
 class KernelOptions:
-    def __init__(self, forced: str, excluded: list[str], log: bool, /) -> None: ...
+    def __init__(
+        self, forced: str, excluded: list[str], log: bool, moe_overlap: MoeOverlap, /
+    ) -> None: ...
 
 class ProgramOptions:
     def __init__(self, activations: str, threads: int, kernels: KernelOptions, /) -> None: ...

@@ -104,6 +104,7 @@ class MoE(_Layer):
         kernel: str | None = None,
         exclude_kernel: Patterns = None,
         log_kernels: bool = False,
+        moe_overlap: str = "auto",
     ) -> None:
         layer = _native.MoeParameters()
         layer.up = _parameter("up", up)
@@ -129,7 +130,9 @@ class MoE(_Layer):
             checks.text("activation", activation),
             checks.text("routing", routing),
             program_options(
-                activations, threads, kernel_options(kernel, exclude_kernel, log_kernels)
+                activations,
+                threads,
+                kernel_options(kernel, exclude_kernel, log_kernels, moe_overlap),
             ),
         )
 

@@ -55,6 +55,7 @@ class LLM:
         kernel: str | None = None,
         exclude_kernel: Patterns = None,
         log_kernels: bool = False,
+        moe_overlap: str = "auto",
         revision: str | None = None,
     ) -> None:
         options = ModelOptions(
@@ -74,6 +75,7 @@ class LLM:
             kernel=kernel,
             exclude_kernel=exclude_kernel,
             log_kernels=log_kernels,
+            moe_overlap=moe_overlap,
         ).to_native()
         self.folder = find_model(model, revision=revision, configs_only=random_weights)
         with progress_bar("Loading", in_bytes=True) as progress:

@@ -11,8 +11,11 @@ Patterns: TypeAlias = str | Sequence[str] | None
 
 
 def kernel_options(
-    kernel: str | None, exclude_kernel: Patterns, log_kernels: bool
+    kernel: str | None, exclude_kernel: Patterns, log_kernels: bool, moe_overlap: str = "auto"
 ) -> _native.KernelOptions:
+    overlap = _native.MoeOverlap.__members__.get(checks.text("moe_overlap", moe_overlap))
+    if overlap is None:
+        raise _native.Error(f"moe_overlap: expected auto, on or off, found '{moe_overlap}'")
     patterns = [] if exclude_kernel is None else exclude_kernel
     if isinstance(patterns, str) or not isinstance(patterns, Sequence):
         patterns = [patterns]
@@ -20,6 +23,7 @@ def kernel_options(
         "" if kernel is None else checks.text("kernel", kernel),
         [checks.text("exclude_kernel", pattern) for pattern in patterns],
         bool(log_kernels),
+        overlap,
     )
 
 
@@ -49,6 +53,7 @@ class ModelOptions:
     kernel: str | None = None
     exclude_kernel: Patterns = None
     log_kernels: bool = False
+    moe_overlap: str = "auto"
 
     def to_native(self) -> _native.ModelOptions:
         def count(name: str) -> int:
@@ -68,5 +73,7 @@ class ModelOptions:
             kv_cache_tokens=count("kv_cache_tokens"),
             memory_share=checks.real("gpu_memory_utilization", self.gpu_memory_utilization or 0),
             prefix_caching=bool(self.enable_prefix_caching),
-            kernels=kernel_options(self.kernel, self.exclude_kernel, self.log_kernels),
+            kernels=kernel_options(
+                self.kernel, self.exclude_kernel, self.log_kernels, self.moe_overlap
+            ),
         )

@@ -10,14 +10,28 @@
 namespace nybble {
 namespace {
 
+// An overlapped kernel is named after its plain twin.
+constexpr const char* kOverlapSuffix = ".overlap";
+
+bool overlaps(const KernelEntry& kernel) { return kernel.name.ends_with(kOverlapSuffix); }
+
 bool matches(const std::string& pattern, const KernelEntry& kernel) {
   return fnmatch(pattern.c_str(), kernel.name.c_str(), 0) == 0;
 }
 
-PlanOrRejection consider(const KernelEntry& kernel, const Problem& problem,
-                         const KernelOptions& filter, const std::vector<WeightUse>* packed) {
+PlanOrRejection consider(const KernelEntry& kernel, std::span<const KernelEntry> kernels,
+                         const Problem& problem, const KernelOptions& filter,
+                         const std::vector<WeightUse>* packed) {
   for (const std::string& pattern : filter.excluded) {
     if (matches(pattern, kernel)) return Rejection{text("excluded by '{}'", pattern)};
+  }
+  if (filter.moe_overlap == MoeOverlap::off && overlaps(kernel)) {
+    return Rejection{"moe_overlap is off"};
+  }
+  if (filter.moe_overlap == MoeOverlap::on &&
+      std::ranges::find(kernels, kernel.name + kOverlapSuffix, &KernelEntry::name) !=
+          kernels.end()) {
+    return Rejection{"moe_overlap is on"};
   }
   PlanOrRejection result = kernel.plan(problem);
   const Plan* plan = std::get_if<Plan>(&result);
@@ -47,6 +61,8 @@ void check_filter(const KernelOptions& filter, std::span<const KernelEntry> kern
   for (const KernelEntry& kernel : kernels) {
     if (runs(kernel)) names += text("{}{}", names.empty() ? "" : ", ", kernel.name);
   }
+  require(filter.moe_overlap != MoeOverlap::on || std::ranges::any_of(kernels, overlaps),
+          "moe_overlap: no kernel of this device overlaps its products; use auto or off");
   if (!filter.forced.empty()) {
     const auto forced = std::ranges::find(kernels, filter.forced, &KernelEntry::name);
     require(forced != kernels.end(), "no kernel is named '{}' on this device; try one of {}",
@@ -87,7 +103,7 @@ Choice select_kernel(const Problem& problem, std::span<const KernelEntry> kernel
     if (kernel.op != problem.node.op) continue;
     PlanOrRejection result = is_forced && &kernel != &*forced
                                  ? Rejection{forced->name + " was asked for"}
-                                 : consider(kernel, problem, filter, packed);
+                                 : consider(kernel, kernels, problem, filter, packed);
     Plan* plan = std::get_if<Plan>(&result);
     if (plan == nullptr) {
       choice.rejected.push_back({kernel.name, std::move(std::get<Rejection>(result).reason)});

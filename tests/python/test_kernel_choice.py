@@ -70,6 +70,19 @@ def test_a_wish_that_cannot_be_met_is_refused(options, message):
         nybble.Linear(weight(8, 8), **options)(normal(1, 8))
 
 
+def test_overlap_can_be_turned_on_and_off():
+    def kernel(moe_overlap, tokens, target="h100"):
+        layer = nybble.MoE(**experts("nvfp4", 8, 256, 256), top_k=2, moe_overlap=moe_overlap)
+        return layer.explain(tokens, target)["ops"][0]["kernel"]
+
+    for tokens in (200, 50_000):
+        assert kernel("on", tokens) == kernel("off", tokens) + ".overlap"
+    with pytest.raises(nybble.Error, match="no kernel of this device overlaps"):
+        kernel("on", 200, "cpu")
+    with pytest.raises(nybble.Error, match=r"moe_overlap: .*'yes'"):
+        kernel("yes", 200)
+
+
 def test_a_model_runs_the_kernel_that_explain_shows(scripted_model, device):
     def linear_kernels(*options):
         report = report_of("explain", scripted_model, "--device", device, *options)

@@ -68,6 +68,13 @@ LogKernels = Annotated[
         "--log-kernels", help="Report the kernels that are launched.", rich_help_panel=_KERNEL_PANEL
     ),
 ]
+MoeOverlap = Annotated[
+    str,
+    typer.Option(
+        help="auto, on or off: start the experts' second product during their first.",
+        rich_help_panel=_KERNEL_PANEL,
+    ),
+]
 Temperature = Annotated[
     float | None, typer.Option(help="0 is greedy. By default the model's own setting.")
 ]

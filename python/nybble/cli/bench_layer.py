@@ -56,13 +56,14 @@ def bench_moe(
     threads: arguments.Threads = None,
     kernel: arguments.Kernel = None,
     exclude_kernel: arguments.ExcludeKernel = None,
+    moe_overlap: arguments.MoeOverlap = "auto",
     log_kernels: arguments.LogKernels = False,
 ) -> None:
     """Time a mixture-of-experts layer on random weights, and check its output."""
     routings = _names("--routing", routing)
     if not set(routings) <= {"uniform", "skewed"}:
         raise Error(f"--routing: expected uniform or skewed, found '{routing}'")
-    kernels = kernel_options(kernel, exclude_kernel, log_kernels)
+    kernels = kernel_options(kernel, exclude_kernel, log_kernels, moe_overlap)
     _Run(
         device, threads or 0, activations, kernels, _counts(tokens), routings, peers, plot, as_json
     ).measure({name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]}, formats)

@@ -35,6 +35,7 @@ def bench_model(
     random_weights: arguments.RandomWeights = False,
     kernel: arguments.Kernel = None,
     exclude_kernel: arguments.ExcludeKernel = None,
+    moe_overlap: arguments.MoeOverlap = "auto",
     log_kernels: arguments.LogKernels = False,
 ) -> None:
     """Time a model's loading, prefill and decode."""
@@ -52,6 +53,7 @@ def bench_model(
         random_weights,
         kernel=kernel,
         exclude_kernel=exclude_kernel,
+        moe_overlap=moe_overlap,
         log_kernels=log_kernels,
     ).to_native()
     folder = find_model(model, revision=revision, configs_only=random_weights)

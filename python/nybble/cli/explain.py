@@ -32,6 +32,7 @@ def explain(
     random_weights: arguments.RandomWeights = False,
     kernel: arguments.Kernel = None,
     exclude_kernel: arguments.ExcludeKernel = None,
+    moe_overlap: arguments.MoeOverlap = "auto",
 ) -> None:
     """Show a model's formats, its memory, and each op's kernel. Reads no weights."""
     from nybble import checks
@@ -48,6 +49,7 @@ def explain(
         random_weights,
         kernel=kernel,
         exclude_kernel=exclude_kernel,
+        moe_overlap=moe_overlap,
     ).to_native()
     folder = find_model(model, revision=revision, configs_only=True)
     report = _native.explain_model(

@@ -52,6 +52,7 @@ def run(
     random_weights: arguments.RandomWeights = False,
     kernel: arguments.Kernel = None,
     exclude_kernel: arguments.ExcludeKernel = None,
+    moe_overlap: arguments.MoeOverlap = "auto",
     log_kernels: arguments.LogKernels = False,
 ) -> None:
     """Stream a model's answer to a prompt, or chat with it."""
@@ -78,6 +79,7 @@ def run(
         random_weights=random_weights,
         kernel=kernel,
         exclude_kernel=exclude_kernel,
+        moe_overlap=moe_overlap,
         log_kernels=log_kernels,
         max_model_len=max_model_len,
         max_num_seqs=1,
