@@ -55,7 +55,7 @@ def load(tmp_path, device):
         (tmp_path / "config.json").write_text(json.dumps(config))
         (tmp_path / "generation_config.json").write_text(json.dumps(generation_config or {}))
         options.setdefault("activations", "full")
-        return nybble.LLM(tmp_path, device, random_weights=True, **options)
+        return nybble.LLM(tmp_path, device, threads=1, random_weights=True, **options)
 
     return load
 

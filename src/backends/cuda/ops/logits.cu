@@ -24,7 +24,7 @@ NYBBLE_DEVICE float logit_of(Rank rank) {
 NYBBLE_DEVICE int token_of(Rank rank) { return static_cast<int>(~static_cast<uint32_t>(rank)); }
 
 // A block owns a run of a row's tokens, and picks its own from the row's edits.
-__global__ __launch_bounds__(LogitSizes::kThreads) void adjust_kernel(AdjustArrays arrays) {
+__global__ __launch_bounds__(LogitSizes::kThreads, 1) void adjust_kernel(AdjustArrays arrays) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   const int64_t row = blockIdx.x;
