@@ -52,6 +52,11 @@ NYBBLE_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// A hint: an address outside the process's memory is ignored.
+NYBBLE_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "core/numeric.h"
 
 namespace nybble::test {
 namespace {
@@ -58,6 +59,23 @@ std::string compare(const Case& test, const Tensor& actual, const Tensor& expect
   }
   const int64_t width = actual.shape.back() < kShortestRow ? actual.count() : actual.shape.back();
   return compare_floats(test, floats(actual.to(DType::f32)), floats(wanted.to(DType::f32)), width);
+}
+
+std::string compare_distances(const Tensor& actual, const Tensor& expected,
+                              const Tensor& unquantized) {
+  const Tensor exact = unquantized.to(DType::f32);
+  const auto distance = [&](const Tensor& values) {
+    double sum = 0;
+    for (int64_t i = 0; i < exact.count(); ++i) {
+      const double wanted = exact.as<float>()[i];
+      sum +=
+          std::isnan(wanted) ? 0 : std::pow(load_float(values.data, values.dtype, i) - wanted, 2);
+    }
+    return std::sqrt(sum);
+  };
+  const double ratio = distance(actual) / distance(expected);
+  if (ratio <= 1.25) return {};
+  return text("{:.3g} times as far from the unquantized result as the reference is", ratio);
 }
 
 }  // namespace nybble::test

@@ -12,8 +12,9 @@ constexpr int kRouteWarps = 4;
 constexpr int kSortThreads = 256;
 constexpr int kCombineThreads = 128;
 
-__global__ __launch_bounds__(kRouteWarps* kWarpThreads) void route_kernel(
-    const __grid_constant__ Router router, int tokens, SortedPairs sorted) {
+__global__ __launch_bounds__(kRouteWarps* kWarpThreads,
+                             1) void route_kernel(const __grid_constant__ Router router, int tokens,
+                                                  SortedPairs sorted) {
   __shared__ int chosen[kRouteWarps][kMaxTopK];
   const int warp = threadIdx.x / kWarpThreads;
   const int lane = threadIdx.x % kWarpThreads;

@@ -139,15 +139,21 @@ Fit fit_tiled(Product& product, const Load& load, const Device& device) {
   if (most_tiles * ceil_div(weights.panels, kTilePanels) > std::numeric_limits<int>::max() / 2) {
     return {.refusal = "too many tiles for one launch"};
   }
-  product.stage_chunks = weights.chunk_bytes < 1024 ? 2 : 1;
   product.split_chunks = weights.chunks;
+  // Two stages must fit whatever the encoding, since a layer's two products share their tiles.
+  const int64_t room = device.shared_bytes_per_block - kTiledStaticBytes - kSwizzleBytes;
+  constexpr int kLargestChunkBytes = kPanelRows * kChunkInputBytes;
+  int most_tokens = kTileMaxTokens;
+  while (most_tokens > kTileTokenStep &&
+         2 * tiled_stage_bytes(kLargestChunkBytes, most_tokens, 1) > room) {
+    most_tokens -= kTileTokenStep;
+  }
 
   Fit best{std::numeric_limits<double>::infinity()};
   if (load.routed()) {
     // Both products of a layer walk one list of tiles, which leaves room for skewed routing.
     const int mean = static_cast<int>(std::ceil(load.pairs() / matrices(load)));
-    product.block_tokens =
-        round_up(std::min({6 * mean, load.tokens, kTileMaxTokens}), kTileTokenStep);
+    product.block_tokens = round_up(std::min({4 * mean, load.tokens, most_tokens}), kTileTokenStep);
     best = lay_out_tiles(product, load, device);
     best.microseconds += kSorting;
   } else {
@@ -155,7 +161,7 @@ Fit fit_tiled(Product& product, const Load& load, const Device& device) {
     for (int splits = 1; splits <= std::min(16, ceil_div(weights.chunks, 4)); ++splits) {
       trial.split_chunks = ceil_div(weights.chunks, splits);
       trial.splits = ceil_div(weights.chunks, trial.split_chunks);
-      for (int tokens = kTileTokenStep; tokens <= kTileMaxTokens; tokens += kTileTokenStep) {
+      for (int tokens = kTileTokenStep; tokens <= most_tokens; tokens += kTileTokenStep) {
         trial.block_tokens = tokens;
         if (const Fit fit = lay_out_tiles(trial, load, device);
             fit.microseconds < best.microseconds) {
@@ -165,9 +171,14 @@ Fit fit_tiled(Product& product, const Load& load, const Device& device) {
       }
     }
   }
-  const int stage_bytes =
-      tiled_stage_bytes(weights.chunk_bytes, product.block_tokens, product.stage_chunks);
-  const int64_t room = device.shared_bytes_per_block - kTiledStaticBytes - kSwizzleBytes;
+  // The longest stages of which three fit, since each costs a handshake.
+  const auto bytes_of = [&](int chunks) {
+    return tiled_stage_bytes(weights.chunk_bytes, product.block_tokens, chunks);
+  };
+  product.stage_chunks = product.split_chunks >= 12 ? 4 : 2;
+  while (product.stage_chunks > 1 && 3 * bytes_of(product.stage_chunks) > room)
+    product.stage_chunks /= 2;
+  const int stage_bytes = bytes_of(product.stage_chunks);
   product.stages = static_cast<int>(std::min<int64_t>(room / stage_bytes, kTiledMaxStages));
   if (product.stages < 2) return {.refusal = "two stages do not fit in shared memory"};
   product.shared_bytes = product.stages * stage_bytes + kSwizzleBytes;
@@ -176,7 +187,7 @@ Fit fit_tiled(Product& product, const Load& load, const Device& device) {
 
 // Part of the last wave is won back, and each tile pays for announcing that it is finished.
 double overlap_gain(const Fit& first) {
-  return 0.3 * first.microseconds / first.waves - 0.4 * first.waves;
+  return 0.3 * first.microseconds / first.waves - 0.7 * first.waves;
 }
 
 }  // namespace nybble::cuda

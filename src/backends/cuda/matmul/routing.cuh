@@ -75,9 +75,7 @@ class TokenRouter {
   };
 
   // Past L1, which may hold an earlier layer's logits if this kernel started early.
-  NYBBLE_DEVICE float logit(int expert) const {
-    return fmaxf(__ldcg(logits_ + static_cast<uint32_t>(expert)), -INFINITY);
-  }
+  NYBBLE_DEVICE float logit(int expert) const { return fmaxf(__ldcg(logits_ + expert), -INFINITY); }
 
   NYBBLE_DEVICE Scorer scorer_of_all(bool needed) const {
     Scorer scorer{.sigmoid = router_.op.routing >= Routing::sigmoid};
@@ -139,16 +137,17 @@ class TokenRouter {
   template <int kLaneExperts>
   NYBBLE_DEVICE void choose_among(int* chosen) const {
     const int first = lane_index() * kLaneExperts;
-    const auto expert = [&](int i) { return min(first + i, router_.experts - 1); };
     float values[kLaneExperts];
 #pragma unroll
-    for (int i = 0; i < kLaneExperts; ++i) values[i] = logit(expert(i));
+    for (int i = 0; i < kLaneExperts; ++i) {
+      values[i] = first + i < router_.experts ? logit(first + i) : 0;
+    }
     if (router_.choice_bias != nullptr || router_.op.groups > 1) {
       const Scorer scorer = scorer_of_all(true);
 #pragma unroll
       for (int i = 0; i < kLaneExperts; ++i) {
-        const float bias = router_.choice_bias != nullptr ? router_.choice_bias[expert(i)] : 0;
-        values[i] = scorer(values[i]) + bias;
+        const bool biased = router_.choice_bias != nullptr && first + i < router_.experts;
+        values[i] = scorer(values[i]) + (biased ? router_.choice_bias[first + i] : 0);
       }
     }
     uint32_t keys[kLaneExperts];

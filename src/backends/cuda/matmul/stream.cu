@@ -205,17 +205,15 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   int* chosen = routes.pair_experts + warp * top_k;
   if constexpr (kRouted) {
     routes.clear();
-    // The first product rehearses on stale logits, which brings the code and its constants into the
-    // caches. The second reads them at once, so it must not start before they exist.
-#pragma unroll 1
-    for (int pass = kRole == Role::first_product ? 0 : 1; pass < 2; ++pass) {
-      if (kRole == Role::first_product && pass == 1) {
-        wait_for_previous_kernel();
-        if (tokens == 1 && cursor.left <= chunks_at_handover) let_next_kernel_start();
-      }
-      if (warp < tokens) route.choose<kStreamMaxExperts>(chosen);
+    if (kRole == Role::first_product) {
+      // The second product reads the logits at once, so it must not start before they exist.
+      wait_for_previous_kernel();
+      if (tokens == 1 && cursor.left <= chunks_at_handover) let_next_kernel_start();
     }
-    if (warp < tokens) routes.add_token(tokens, top_k, warp, lane);
+    if (warp < tokens) {
+      route.choose<kStreamMaxExperts>(chosen);
+      routes.add_token(tokens, top_k, warp, lane);
+    }
     if (kRole == Role::first_product) stage_tokens();
     __syncthreads();
     if (tokens > 1) {
@@ -223,17 +221,18 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
       cursor = args.schedule.start(share, warp);
     }
   }
-  ring.next = cursor;
-#pragma unroll 1
-  for (int stage = 0; stage < stages; ++stage) ring.fill(stage, matrix_of);
-
   // The shares weigh either the first product's sums or, in the next kernel, the second's.
+  // Their loads go first, or they would queue behind the weights.
   const bool weighs = kRole == Role::first_product && args.router.op.weigh_inputs;
   if (warp < tokens && (weighs || (kRole == Role::second_product && blockIdx.x + 1 == gridDim.x))) {
     const float own = route.share(chosen);
     if (lane < top_k)
       (weighs ? routes.pair_shares : args.router.pair_shares)[warp * top_k + lane] = own;
   }
+  ring.next = cursor;
+#pragma unroll 1
+  for (int stage = 0; stage < stages; ++stage) ring.fill(stage, matrix_of);
+
   RowTerms terms;
   const auto load_terms = [&] {
     if (cursor.left == 0 || cursor.chunk != 0) return;

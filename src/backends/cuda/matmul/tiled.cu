@@ -182,11 +182,44 @@ NYBBLE_DEVICE void produce(const TiledArgs& args, const Ring& ring, int warp) {
 template <class Decoder>
 using Sums = SumOf<Decoder::kMma>[kWarpPanels][kTileMaxTokens / 2];
 
-// The warpgroups take turns on the tensor cores while the others decode. No product is left running
-// at the end of a round: the compiler would not keep the next round's loads out of its registers.
+// Multiplies kChunks chunks of the warp's two panels. The products run while the next are decoded,
+// but none is left running: the compiler would not keep the next round's loads out of its
+// registers.
+template <int kTokens, int kChunks, class Decoder>
+NYBBLE_DEVICE void multiply_round(const Decoder& decoder, const Ring& ring, int lane,
+                                  uint32_t& weights, uint64_t& x, Sums<Decoder>& sums) {
+  typename Decoder::Loaded loaded[kChunks][kWarpPanels];
+#pragma unroll
+  for (int i = 0; i < kChunks * kWarpPanels; ++i) {
+    const uint32_t chunk = weights + i / 2 * decoder.chunk_bytes() + i % 2 * ring.panel_bytes;
+    loaded[i / 2][i % 2] = decoder.load(shared_pointer(chunk), lane);
+  }
+#pragma unroll
+  for (const auto& chunk : loaded) {
+#pragma unroll
+    for (int panel = 0; panel < kWarpPanels; ++panel) {
+      Fragment a[kChunkSteps];
+#pragma unroll
+      for (int step = 0; step < kChunkSteps; ++step) decoder.decode(chunk[panel], step, a[step]);
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kChunkSteps; ++step) {
+        wgmma<Decoder::kMma, kTokens>(sums[panel], a[step], advance_tile(x, 32 * step));
+      }
+      wgmma_commit();
+    }
+    weights += decoder.chunk_bytes();
+    x = advance_tile(x, ring.x_chunk_bytes);
+  }
+  wgmma_wait<0>();
+}
+
+// The two warpgroups take turns on the tensor cores. With few tokens the time goes into decoding
+// 4-bit codes instead, and longer rounds wait less.
 template <int kTokens, class Decoder>
 NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int chunks, int warp,
                                  int lane, RingPosition& position, Sums<Decoder>& sums) {
+  constexpr bool kLongRounds = kTokens <= 64 && Decoder::Codes::kBits == 4;
 #pragma unroll 1
   do {
     wait_for_phase(ring.full(position.stage), position.parity);
@@ -195,29 +228,13 @@ NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int c
     uint64_t x = swizzled_tile(ring.x(position.stage));
     int left = min(ring.stage_chunks, chunks);
     chunks -= left;
+    if constexpr (kLongRounds) {
 #pragma unroll 1
-    do {
-      typename Decoder::Loaded loaded[kWarpPanels];
-#pragma unroll
-      for (int i = 0; i < kWarpPanels; ++i) {
-        loaded[i] = decoder.load(shared_pointer(weights + i * ring.panel_bytes), lane);
-      }
-#pragma unroll
-      for (int i = 0; i < kWarpPanels; ++i) {
-        Fragment a[kChunkSteps];
-#pragma unroll
-        for (int step = 0; step < kChunkSteps; ++step) decoder.decode(loaded[i], step, a[step]);
-        wgmma_fence();
-#pragma unroll
-        for (int step = 0; step < kChunkSteps; ++step) {
-          wgmma<Decoder::kMma, kTokens>(sums[i], a[step], advance_tile(x, 32 * step));
-        }
-        wgmma_commit();
-      }
-      weights += decoder.chunk_bytes();
-      x = advance_tile(x, ring.x_chunk_bytes);
-      wgmma_wait<0>();
-    } while (--left > 0);
+      for (; left >= 2; left -= 2)
+        multiply_round<kTokens, 2>(decoder, ring, lane, weights, x, sums);
+    }
+#pragma unroll 1
+    for (; left > 0; --left) multiply_round<kTokens, 1>(decoder, ring, lane, weights, x, sums);
     if (lane == 0) arrive(ring.empty(position.stage));
     position.advance(ring.stages);
   } while (chunks > 0);
