@@ -75,7 +75,8 @@ class TokenRouter {
   };
 
   // Past L1, which may hold an earlier layer's logits if this kernel started early.
-  NYBBLE_DEVICE float logit(int expert) const { return fmaxf(__ldcg(logits_ + expert), -INFINITY); }
+  NYBBLE_DEVICE static float load_logit(const float* at) { return fmaxf(__ldcg(at), -INFINITY); }
+  NYBBLE_DEVICE float logit(int expert) const { return load_logit(logits_ + expert); }
 
   NYBBLE_DEVICE Scorer scorer_of_all(bool needed) const {
     Scorer scorer{.sigmoid = router_.op.routing >= Routing::sigmoid};
@@ -137,17 +138,19 @@ class TokenRouter {
   template <int kLaneExperts>
   NYBBLE_DEVICE void choose_among(int* chosen) const {
     const int first = lane_index() * kLaneExperts;
+    const float* own_logits = logits_ + first;
     float values[kLaneExperts];
 #pragma unroll
     for (int i = 0; i < kLaneExperts; ++i) {
-      values[i] = first + i < router_.experts ? logit(first + i) : 0;
+      values[i] = first + i < router_.experts ? load_logit(own_logits + i) : 0;
     }
     if (router_.choice_bias != nullptr || router_.op.groups > 1) {
       const Scorer scorer = scorer_of_all(true);
+      const float* biases = router_.choice_bias + first;
 #pragma unroll
       for (int i = 0; i < kLaneExperts; ++i) {
         const bool biased = router_.choice_bias != nullptr && first + i < router_.experts;
-        values[i] = scorer(values[i]) + (biased ? router_.choice_bias[first + i] : 0);
+        values[i] = scorer(values[i]) + (biased ? biases[i] : 0);
       }
     }
     uint32_t keys[kLaneExperts];
