@@ -22,6 +22,7 @@ std::vector<KernelEntry> attention_kernels();
 std::vector<NamedLaunch> decode_launches();
 std::vector<NamedLaunch> head_linear_launches();
 std::vector<NamedLaunch> prefill_launches();
+std::vector<NamedLaunch> warpgroup_launches();
 
 std::vector<KernelEntry> recurrent_kernels();
 std::vector<NamedLaunch> recurrent_step_launches();

@@ -5,9 +5,9 @@ namespace nybble::cuda {
 
 Launch find_launch(std::string_view kernel) {
   for (const auto& family :
-       {matmul_launches(), decode_launches(), prefill_launches(), head_linear_launches(),
-        recurrent_step_launches(), recurrent_chunked_launches(), elementwise_launches(),
-        rowwise_launches(), sample_launches(), logits_launches()}) {
+       {matmul_launches(), decode_launches(), prefill_launches(), warpgroup_launches(),
+        head_linear_launches(), recurrent_step_launches(), recurrent_chunked_launches(),
+        elementwise_launches(), rowwise_launches(), sample_launches(), logits_launches()}) {
     for (const auto& [name, launch] : family) {
       if (name == kernel) return launch;
     }

@@ -162,6 +162,11 @@ struct WarpSoftmax {
   static constexpr int kLaneRows = 2 * kTiles;
   static constexpr int kRowLanes = 4;
 
+  using Scores = float[kTiles][kKeys / 8][4];
+  // What each row's earlier sums must be multiplied by, now that its largest score has risen.
+  struct Shrinks {
+    float at[kLaneRows];
+  };
   // A page's weights, as the left operands of the product with its values.
   struct Weights {
     uint32_t at[kTiles][kKeys / 16][4];
@@ -202,8 +207,17 @@ struct WarpSoftmax {
   template <int kDepth, class SeenBy>
   NYBBLE_DEVICE Weights weigh(Tile<kDepth> queries, Tile<kDepth> keys, float bits_per_score,
                               bool masked, SeenBy seen_by) {
-    float scores[kTiles][kKeys / 8][4] = {};
+    Scores scores = {};
     multiply(scores, queries, keys);
+    shrink_sums(exponentiate(scores, bits_per_score, masked, seen_by));
+    return pack(scores);
+  }
+
+  // Turns scores into weights, in place. It leaves `sums` alone, so a product may be adding to
+  // them.
+  template <class SeenBy>
+  NYBBLE_DEVICE Shrinks exponentiate(Scores& scores, float bits_per_score, bool masked,
+                                     SeenBy seen_by) {
     const auto score = [&](int lane_row, int i) -> float& {
       return scores[lane_row / 2][i / 2][lane_row % 2 * 2 + i % 2];
     };
@@ -218,23 +232,46 @@ struct WarpSoftmax {
       }
     }
 
-    Weights weights;
+    Shrinks shrinks;
 #pragma unroll
     for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
       float peak = score(lane_row, 0);
 #pragma unroll
       for (int i = 1; i < kKeys / kRowLanes; ++i) peak = fmaxf(peak, score(lane_row, i));
-      raise_largest(lane_row, reduce_lanes(peak, kRowLanes, Largest{}) * bits_per_score);
+      const float raised =
+          fmaxf(largest[lane_row], reduce_lanes(peak, kRowLanes, Largest{}) * bits_per_score);
+      shrinks.at[lane_row] = fast_exp2(largest[lane_row] - raised);
+      largest[lane_row] = raised;
+      totals[lane_row] *= shrinks.at[lane_row];
+#pragma unroll
+      for (int i = 0; i < kKeys / kRowLanes; ++i) {
+        score(lane_row, i) = fast_exp2(fmaf(score(lane_row, i), bits_per_score, -raised));
+        totals[lane_row] += score(lane_row, i);
+      }
+    }
+    return shrinks;
+  }
+
+  NYBBLE_DEVICE void shrink_sums(const Shrinks& shrinks) {
+#pragma unroll
+    for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
+#pragma unroll
+      for (float (&four)[4] : sums[lane_row / 2]) {
+        four[lane_row % 2 * 2] *= shrinks.at[lane_row];
+        four[lane_row % 2 * 2 + 1] *= shrinks.at[lane_row];
+      }
+    }
+  }
+
+  NYBBLE_DEVICE static Weights pack(const Scores& scores) {
+    Weights weights;
+#pragma unroll
+    for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
 #pragma unroll
       for (int octet = 0; octet < kKeys / 8; ++octet) {
-        const auto weight = [&](int i) {
-          return fast_exp2(
-              fmaf(score(lane_row, 2 * octet + i), bits_per_score, -largest[lane_row]));
-        };
-        const float2 pair{weight(0), weight(1)};
-        totals[lane_row] += pair.x + pair.y;
+        const float (&four)[4] = scores[lane_row / 2][octet];
         weights.at[lane_row / 2][octet / 2][octet % 2 * 2 + lane_row % 2] =
-            pack_bf16(pair.x, pair.y);
+            pack_bf16(four[lane_row % 2 * 2], four[lane_row % 2 * 2 + 1]);
       }
     }
     return weights;
@@ -260,8 +297,7 @@ struct WarpSoftmax {
 
  private:
   template <int kDepth>
-  NYBBLE_DEVICE static void multiply(float (&scores)[kTiles][kKeys / 8][4], Tile<kDepth> queries,
-                                     Tile<kDepth> keys) {
+  NYBBLE_DEVICE static void multiply(Scores& scores, Tile<kDepth> queries, Tile<kDepth> keys) {
     const int lane = lane_index();
 #pragma unroll
     for (int column = 0; column < kDepth; column += 16) {
@@ -280,19 +316,6 @@ struct WarpSoftmax {
           mma_bf16(scores[tile][key / 8 + 1], a[tile], b[2], b[3]);
         }
       }
-    }
-  }
-
-  // Rescales what the row has gathered so far.
-  NYBBLE_DEVICE void raise_largest(int lane_row, float peak) {
-    const float raised = fmaxf(largest[lane_row], peak);
-    const float shrink = fast_exp2(largest[lane_row] - raised);
-    largest[lane_row] = raised;
-    totals[lane_row] *= shrink;
-#pragma unroll
-    for (float (&four)[4] : sums[lane_row / 2]) {
-      four[lane_row % 2 * 2] *= shrink;
-      four[lane_row % 2 * 2 + 1] *= shrink;
     }
   }
 };

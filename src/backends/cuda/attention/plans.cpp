@@ -15,9 +15,16 @@ constexpr int64_t kMostIndex = int64_t{1} << 30;  // Leaves headroom in 32-bit i
 constexpr int kMostGridSide = 65535;              // A grid's second or third axis.
 constexpr int kDecodeBlocksPerProcessor = 3;
 
-// Lengths are known only on the device, so the two kernels are compared at a typical one.
+// Lengths are known only on the device, so the kernels are compared at a typical one.
 constexpr int kTypicalPages = 16;
 constexpr double kPrefillMicrosecondsPerPage = 2;
+constexpr double kWarpgroupMicrosecondsPerPage = 2.1;
+
+std::optional<Rejection> reject_unless_fits(int shared_bytes, const Device& device) {
+  if (shared_bytes <= device.shared_bytes_per_block) return std::nullopt;
+  return Rejection{text("needs {} bytes of shared memory, and the device has {}", shared_bytes,
+                        device.shared_bytes_per_block)};
+}
 
 std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)(int),
                                         bool latent) {
@@ -33,9 +40,8 @@ std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)
                           offered.back(), op.head_size)};
   }
   if (op.scale <= 0) return Rejection{text("takes a positive scale, not {}", op.scale)};
-  if (tiling(*columns).shared_bytes() > problem.device.shared_bytes_per_block) {
-    return Rejection{text("needs {} bytes of shared memory, and the device has {}",
-                          tiling(*columns).shared_bytes(), problem.device.shared_bytes_per_block)};
+  if (auto rejection = reject_unless_fits(tiling(*columns).shared_bytes(), problem.device)) {
+    return *rejection;
   }
   const int64_t rows = problem.inputs[AttentionOp::kQkv].shape[0];
   const Shape& table = problem.inputs[AttentionOp::kPageTable].shape;
@@ -93,20 +99,42 @@ PlanOrRejection plan_splits(const Problem& problem) {
   return plan;
 }
 
+Plan plan_tiles(const Problem& problem, const Sizes& sizes, int tile_rows, int columns,
+                double page_microseconds) {
+  const int tiles = slot_count(sizes, tile_rows) * sizes.op.kv_heads;
+  const double full_tiles = 1.0 * sizes.rows * sizes.op.heads / tile_rows;
+  const double walking =
+      page_microseconds * kTypicalPages * std::max(1.0, full_tiles / problem.device.processors);
+  return make_plan(streaming_microseconds(problem) + kLaunchMicroseconds +
+                       std::max(walking, reading_microseconds(sizes, problem.device, tiles)),
+                   text("{} tiles of {} queries, heads padded to {}", tiles, tile_rows, columns),
+                   sizes);
+}
+
 PlanOrRejection plan_prefill(const Problem& problem) {
   const auto outcome = sizes_of(problem, prefill_tiling, false);
   if (const auto* rejection = std::get_if<Rejection>(&outcome)) return *rejection;
   const auto& sizes = std::get<Sizes>(outcome);
-  const int tile_rows = prefill_tiling(sizes.tile_columns).query_rows;
-  const int blocks = slot_count(sizes, tile_rows) * sizes.op.kv_heads;
-  const double full_blocks = 1.0 * sizes.rows * sizes.op.heads / tile_rows;
-  const double walking = kPrefillMicrosecondsPerPage * kTypicalPages *
-                         std::max(1.0, full_blocks / problem.device.processors);
-  return make_plan(
-      streaming_microseconds(problem) + kLaunchMicroseconds +
-          std::max(walking, reading_microseconds(sizes, problem.device, blocks)),
-      text("{} blocks of {} queries, heads padded to {}", blocks, tile_rows, sizes.tile_columns),
-      sizes);
+  return plan_tiles(problem, sizes, prefill_tiling(sizes.tile_columns).query_rows,
+                    sizes.tile_columns, kPrefillMicrosecondsPerPage);
+}
+
+PlanOrRejection plan_warpgroups(const Problem& problem) {
+  auto outcome = sizes_of(problem, prefill_tiling, false);
+  if (const auto* rejection = std::get_if<Rejection>(&outcome)) return *rejection;
+  auto& sizes = std::get<Sizes>(outcome);
+  const Device& device = problem.device;
+  const WarpgroupTiling tiling = WarpgroupTiling::for_head(sizes.op.head_size);
+  if (device.architecture != 90) return Rejection{"needs wgmma (sm_90)"};
+  if (sizes.op.fp8_cache) return Rejection{"takes only a bf16 cache"};
+  if (sizes.op.head_size > tiling.columns) {
+    return Rejection{text("takes head sizes up to {}, not {}", tiling.columns, sizes.op.head_size)};
+  }
+  if (auto rejection = reject_unless_fits(tiling.shared_bytes(), device)) return *rejection;
+  sizes.resident_blocks =
+      std::min(device.processors, slot_count(sizes, WarpgroupTiling::kRows) * sizes.op.kv_heads);
+  return plan_tiles(problem, sizes, WarpgroupTiling::kRows, tiling.columns,
+                    kWarpgroupMicrosecondsPerPage);
 }
 
 PlanOrRejection plan_head_linear(const Problem& problem) {
@@ -134,6 +162,7 @@ std::vector<KernelEntry> attention_kernels() {
   return {{"cuda.attention.decode", AttentionOp::kName, attention::plan_splits<false>},
           {"cuda.attention.latent", AttentionOp::kName, attention::plan_splits<true>},
           {"cuda.attention.prefill", AttentionOp::kName, attention::plan_prefill},
+          {"cuda.attention.wgmma", AttentionOp::kName, attention::plan_warpgroups},
           {"cuda.head_linear", HeadLinearOp::kName, attention::plan_head_linear}};
 }
 

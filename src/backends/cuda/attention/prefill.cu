@@ -1,8 +1,8 @@
 // Attention for many rows a sequence. One kernel puts keys and values in the cache, and the
 // prepared queries in the output. In the next, a block replaces a tile of queries with its results.
 
-#include "backends/cuda/attention/flash.cuh"
 #include "backends/cuda/attention/head_transform.cuh"
+#include "backends/cuda/attention/query_tile.cuh"
 #include "backends/cuda/families.h"
 #include "backends/cuda/launch.cuh"
 
@@ -62,38 +62,6 @@ __global__ __launch_bounds__(kThreads,
   }
 }
 
-// The sequence that has a tile in `slot`, or -1.
-NYBBLE_DEVICE int find_sequence(const Arguments& args, int slot, int tile_rows) {
-  int found = -1;
-  for (int sequence = lane_index(); sequence < args.sequences; sequence += kWarpThreads) {
-    const int2 span = args.spans[sequence];
-    if (slots_of(sequence, {span.x, span.x + span.y}, args.group(), tile_rows).contains(slot)) {
-      found = sequence;
-    }
-  }
-  return __reduce_max_sync(kAllLanes, found);
-}
-
-// Some of a sequence's queries of one KV head, numbered by token and then by head.
-struct QueryTile {
-  const Arguments& args;
-  int kv_head;
-  int first_row;       // The sequence's.
-  int first_position;  // The sequence's.
-  Range queries;
-
-  NYBBLE_DEVICE int position(int index) const {
-    return first_position + (queries.begin + index) / args.group();
-  }
-  NYBBLE_DEVICE int head(int index) const {
-    return kv_head * args.group() + (queries.begin + index) % args.group();
-  }
-  NYBBLE_DEVICE Bf16* in_output(int index) const {
-    return args.output +
-           args.output_offset(first_row + (queries.begin + index) / args.group(), head(index));
-  }
-};
-
 // Here a stretch is a page of the cache.
 struct CachedKeys {
   const Arguments& args;
@@ -110,32 +78,6 @@ struct CachedKeys {
   }
 };
 
-// Passes a warp's results through its own queries' place, so that they leave in whole sectors.
-template <int kColumns, int kTiles>
-NYBBLE_DEVICE void write_result(const QueryTile& tile, int first_index,
-                                const WarpSoftmax<kColumns, kTiles, kPage>& softmax,
-                                Tile<kColumns> scratch) {
-#pragma unroll
-  for (int lane_row = 0; lane_row < softmax.kLaneRows; ++lane_row) {
-    const float scale = __fdividef(tile.args.op.value_scale, softmax.total(lane_row));
-    Bf16* own = scratch.row(softmax.row_of(lane_row));
-#pragma unroll
-    for (int octet = 0; octet < kColumns / 8; ++octet) {
-      const float2 sum = softmax.sum_pair(lane_row, octet);
-      *reinterpret_cast<uint32_t*>(own + 8 * octet + softmax.first_column()) =
-          pack_bf16(sum.x * scale, sum.y * scale);
-    }
-    __syncwarp();
-    const int index = first_index + softmax.row_of(lane_row);
-    if (index >= tile.queries.size()) continue;
-    Bf16* to = tile.in_output(index);
-    for (int column = lane_index() % softmax.kRowLanes * kChunk; column < tile.args.op.head_size;
-         column += softmax.kRowLanes * kChunk) {
-      *reinterpret_cast<uint4*>(to + column) = *reinterpret_cast<const uint4*>(own + column);
-    }
-  }
-}
-
 template <int kColumns>
 __global__ __launch_bounds__(kThreads,
                              2) void prefill_kernel(const __grid_constant__ Arguments args) {
@@ -148,18 +90,8 @@ __global__ __launch_bounds__(kThreads,
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  // Later tiles have more keys, so they start first.
-  const int slot = (gridDim.x - 1 - blockIdx.x) / args.op.kv_heads;
-  const int sequence = find_sequence(args, slot, kRows);
-  if (sequence < 0) return;
-  const int2 span = args.spans[sequence];
-  const int first_query =
-      (slot - slots_of(sequence, {span.x, span.x + span.y}, args.group(), kRows).begin) * kRows;
-  const QueryTile tile{.args = args,
-                       .kv_head = static_cast<int>(blockIdx.x % args.op.kv_heads),
-                       .first_row = span.x,
-                       .first_position = args.positions[span.x],
-                       .queries = {first_query, min(first_query + kRows, span.y * args.group())}};
+  const QueryTile tile = find_tile(args, blockIdx.x, kRows);
+  if (tile.sequence < 0) return;
 #pragma unroll 1
   for (int step = 0; step < kRows; step += queries.kRowsAtOnce) {
     const int index = queries.own_row() + step;
@@ -167,11 +99,9 @@ __global__ __launch_bounds__(kThreads,
                            index < tile.queries.size(), args.op.head_size);
   }
 
-  const Range positions{tile.position(0), tile.position(tile.queries.size() - 1) + 1};
-  const Range seen_by_all{args.visible({positions.end - 1, positions.end}).begin,
-                          positions.begin + 1};
-  const CachedKeys source{args, sequence, tile.kv_head, args.visible(positions)};
-  const Stretches pages{page_of(source.visible.begin), page_of(positions.end - 1) + 1};
+  const Range seen_by_all = tile.seen_by_all();
+  const CachedKeys source{args, tile.sequence, tile.kv_head, args.visible(tile.positions())};
+  const Stretches pages = tile.pages(1);
   KeyRing<kColumns, kTiling.stages, CachedKeys> ring(queries.from_row(kRows), source, pages);
 
   const int first_index = warp_index() * kWarpRows;
@@ -187,10 +117,8 @@ __global__ __launch_bounds__(kThreads,
   for (int page = pages.begin; page < pages.end; ++page) {
     const auto weights =
         softmax.weigh(queries.from_row(first_index), ring.keys(), args.bits_per_score(),
-                      within_page(seen_by_all, page).size() < kPage, [&](int row) {
-                        const int position = tile.position(first_index + row);
-                        return within_page(args.visible({position, position + 1}), page);
-                      });
+                      within_page(seen_by_all, page).size() < kPage,
+                      [&](int row) { return within_page(tile.seen_by(first_index + row), page); });
     softmax.add(weights, ring.values());
   }
   write_result(tile, first_index, softmax, queries.from_row(first_index));

@@ -44,6 +44,22 @@ constexpr Tiling prefill_tiling(int columns) {
 // One stage, which serves both products. A second block on the processor hides its latency.
 constexpr Tiling latent_tiling(int columns) { return {columns, kMmaRows, 1}; }
 
+// The wgmma kernel's shared memory: padded rows that results pass through, then a ring of stages.
+struct WarpgroupTiling {
+  static constexpr int kRows = 128;  // The queries of a tile, and the keys of a step.
+  static constexpr int kMostColumns = 128;
+  static constexpr int kAlignment = 1024;
+
+  int columns;
+
+  static constexpr WarpgroupTiling for_head(int size) { return {size <= 64 ? 64 : kMostColumns}; }
+  constexpr int stages() const { return columns == 64 ? 8 : 5; }
+  constexpr int stage_bytes() const { return kRows * columns * 2; }
+  constexpr int shared_bytes() const {
+    return Tiling{columns, kRows, 0}.shared_bytes() + kAlignment + stages() * stage_bytes();
+  }
+};
+
 struct Range {
   int begin = 0;
   int end = 0;
@@ -60,7 +76,8 @@ struct Sizes {
   int sequences = 0;
   int table_pages = 0;
   int tile_columns = 0;
-  int splits = 1;  // Decode: the blocks that share one row's keys.
+  int splits = 1;           // Decode: the blocks that share one row's keys.
+  int resident_blocks = 0;  // The wgmma kernel's grid.
 
   constexpr int group() const { return op.heads / op.kv_heads; }
   constexpr int group_tiles() const { return ceil_div(group(), kMmaRows); }
@@ -159,6 +176,11 @@ constexpr Range slots_of(int sequence, Range rows, int group, int tile_rows) {
 
 constexpr int slot_count(const Sizes& sizes, int tile_rows) {
   return sizes.rows * sizes.group() / tile_rows + sizes.sequences;
+}
+
+// Tiles come longest first. Dealing them back and forth evens out the resident blocks' sums.
+constexpr int tile_of_round(int round, int block, int blocks) {
+  return round * blocks + (round % 2 == 0 ? block : blocks - 1 - block);
 }
 
 }  // namespace nybble::cuda::attention
