@@ -60,7 +60,8 @@ std::vector<NewToken> Scheduler::complete(const Step& step, const StepResult& re
 
     Answer& answer = sequence->answer;
     std::optional<NewToken> token = answer.receive(span, result, first_row);
-    if (sequence->admission == span.admission && !(token && token->finish == FinishReason::error)) {
+    const bool failed = token && token->finish == FinishReason::error;
+    if (sequence->admission == span.admission && !failed) {
       cache_.confirm(sequence->holding, span, answer.salt(), answer.tokens());
     }
     if (!token) continue;
