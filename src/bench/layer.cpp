@@ -137,7 +137,11 @@ void count_choices(const Tensor& logits, int top_k, LayerResult& result) {
 
 void describe_kernel(const ProgramReport& report, const LayerShape& shape, LayerResult& result) {
   const auto op = std::ranges::find(report.ops, shape.routed() ? "moe" : "linear", &OpReport::op);
-  result.activations = report.activations;
+  // A kernel keeps 16 bits for weights that its 8-bit products cannot take, and its plan says so.
+  result.activations = report.activations == "checkpoint" ? report.activations : "full";
+  for (const std::string type : {"fp8", "int8"}) {
+    if (op->plan.find(type + " activations") != std::string::npos) result.activations = type;
+  }
   result.kernel = op->kernel;
   result.plan = op->plan;
 }

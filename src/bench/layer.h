@@ -28,7 +28,7 @@ struct LayerShape {
 
 // Figures are for one layer.
 struct LayerResult {
-  std::string activations;
+  std::string activations;  // What the kernel really takes, whichever mode was asked for.
   std::string kernel;
   std::string plan;
   double microseconds = 0;  // The median over the replays.

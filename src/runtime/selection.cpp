@@ -13,8 +13,6 @@ namespace {
 // An overlapped kernel is named after its plain twin.
 constexpr const char* kOverlapSuffix = ".overlap";
 
-bool overlaps(const KernelEntry& kernel) { return kernel.name.ends_with(kOverlapSuffix); }
-
 bool matches(const std::string& pattern, const KernelEntry& kernel) {
   return fnmatch(pattern.c_str(), kernel.name.c_str(), 0) == 0;
 }
@@ -25,7 +23,7 @@ PlanOrRejection consider(const KernelEntry& kernel, std::span<const KernelEntry>
   for (const std::string& pattern : filter.excluded) {
     if (matches(pattern, kernel)) return Rejection{text("excluded by '{}'", pattern)};
   }
-  if (filter.moe_overlap == MoeOverlap::off && overlaps(kernel)) {
+  if (filter.moe_overlap == MoeOverlap::off && kernel.name.ends_with(kOverlapSuffix)) {
     return Rejection{"moe_overlap is off"};
   }
   if (filter.moe_overlap == MoeOverlap::on &&
@@ -61,8 +59,6 @@ void check_filter(const KernelOptions& filter, std::span<const KernelEntry> kern
   for (const KernelEntry& kernel : kernels) {
     if (runs(kernel)) names += text("{}{}", names.empty() ? "" : ", ", kernel.name);
   }
-  require(filter.moe_overlap != MoeOverlap::on || std::ranges::any_of(kernels, overlaps),
-          "moe_overlap: no kernel of this device overlaps its products; use auto or off");
   if (!filter.forced.empty()) {
     const auto forced = std::ranges::find(kernels, filter.forced, &KernelEntry::name);
     require(forced != kernels.end(), "no kernel is named '{}' on this device; try one of {}",

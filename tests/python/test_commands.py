@@ -141,6 +141,14 @@ def test_bench_moe_checks_every_cell_and_counts_its_bytes(device):
     assert cell["floor_microseconds"] == pytest.approx(floor)
 
 
+def test_bench_says_which_formats_took_8_bit_activations(device):
+    options = ["--format", "int8,bf16", "--tokens", 40, "--activations", "int8", "--no-peers"]
+    report = report_of("bench", "linear", "128x256", *options, "--device", device)
+    rounded, exact = report["results"]
+    assert (rounded["activations"], exact["activations"]) == ("int8", "full")
+    assert exact["relative_error"] < rounded["relative_error"] < 1e-2
+
+
 def test_skewed_routing_gives_an_eighth_of_the_experts_half_of_the_work():
     options = ["--tokens", 100, "--routing", "uniform,skewed", "--no-peers"]
     uniform, skewed = report_of("bench", "moe", "32x32x64x4", *options)["results"]

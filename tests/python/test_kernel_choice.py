@@ -77,8 +77,7 @@ def test_overlap_can_be_turned_on_and_off():
 
     for tokens in (200, 50_000):
         assert kernel("on", tokens) == kernel("off", tokens) + ".overlap"
-    with pytest.raises(nybble.Error, match="no kernel of this device overlaps"):
-        kernel("on", 200, "cpu")
+    assert kernel("on", 200, "cpu") == kernel("off", 200, "cpu")
     with pytest.raises(nybble.Error, match=r"moe_overlap: .*'yes'"):
         kernel("yes", 200)
 
