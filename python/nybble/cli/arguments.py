@@ -1,5 +1,7 @@
 """The arguments and options that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -79,3 +81,29 @@ Temperature = Annotated[
     float | None, typer.Option(help="0 is greedy. By default the model's own setting.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+def _model_options(
+    *,
+    revision: Revision = None,
+    device: Device = "auto",
+    quantize: Quantize = None,
+    activations: Activations = "auto",
+    kv_cache_dtype: KvCacheDtype = "auto",
+    tensor_parallel_size: TensorParallelSize = 1,
+    threads: Threads = None,
+    random_weights: RandomWeights = False,
+    kernel: Kernel = None,
+    exclude_kernel: ExcludeKernel = None,
+    moe_overlap: MoeOverlap = "auto",
+    log_kernels: LogKernels = False,
+) -> None:
+    """Only its signature is used. The names are those of `LLM`'s keywords."""
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options for loading a model, which arrive in its final `**options`."""
+    *own, _ = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_model_options).parameters.values()
+    vars(command)["__signature__"] = inspect.Signature([*own, *shared])
+    return command

@@ -15,6 +15,7 @@ def _count(help: str) -> Any:
     return typer.Option(min=1, max=arguments.LARGEST_COUNT, help=help)
 
 
+@arguments.with_model_options
 def bench_model(
     model: arguments.Model,
     context: Annotated[int, _count("The random tokens in each prompt.")] = 1024,
@@ -25,41 +26,19 @@ def bench_model(
         bool, typer.Option("--profile", help="Also time each kernel of one decode step.")
     ] = False,
     as_json: arguments.Json = False,
-    revision: arguments.Revision = None,
-    device: arguments.Device = "auto",
-    quantize: arguments.Quantize = None,
-    activations: arguments.Activations = "auto",
-    kv_cache_dtype: arguments.KvCacheDtype = "auto",
-    tensor_parallel_size: arguments.TensorParallelSize = 1,
-    threads: arguments.Threads = None,
-    random_weights: arguments.RandomWeights = False,
-    kernel: arguments.Kernel = None,
-    exclude_kernel: arguments.ExcludeKernel = None,
-    moe_overlap: arguments.MoeOverlap = "auto",
-    log_kernels: arguments.LogKernels = False,
+    **options: Any,
 ) -> None:
     """Time a model's loading, prefill and decode."""
     from nybble.hub import find_model
     from nybble.options import ModelOptions
     from nybble.progress import progress_bar
 
-    options = ModelOptions(
-        device,
-        quantize,
-        activations,
-        kv_cache_dtype,
-        tensor_parallel_size,
-        threads,
-        random_weights,
-        kernel=kernel,
-        exclude_kernel=exclude_kernel,
-        moe_overlap=moe_overlap,
-        log_kernels=log_kernels,
-    ).to_native()
-    folder = find_model(model, revision=revision, configs_only=random_weights)
+    revision = options.pop("revision")
+    native = ModelOptions(**options).to_native()
+    folder = find_model(model, revision=revision, configs_only=options["random_weights"])
     with progress_bar("Loading", in_bytes=True) as progress:
         report = _native.bench_model(
-            str(folder), options, progress, context, batch, steps, temperature, profile
+            str(folder), native, progress, context, batch, steps, temperature, profile
         )
     if as_json:
         print_json(report)

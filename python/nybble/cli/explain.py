@@ -13,6 +13,7 @@ from nybble.cli.output import counted, device_name, print_json, print_table, siz
 LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
+@arguments.with_model_options
 def explain(
     model: arguments.Model,
     tokens: Annotated[
@@ -22,39 +23,17 @@ def explain(
         str | None, typer.Option(help="Plan for a card that need not be present: sm_80, h100.")
     ] = None,
     as_json: arguments.Json = False,
-    revision: arguments.Revision = None,
-    device: arguments.Device = "auto",
-    quantize: arguments.Quantize = None,
-    activations: arguments.Activations = "auto",
-    kv_cache_dtype: arguments.KvCacheDtype = "auto",
-    tensor_parallel_size: arguments.TensorParallelSize = 1,
-    threads: arguments.Threads = None,
-    random_weights: arguments.RandomWeights = False,
-    kernel: arguments.Kernel = None,
-    exclude_kernel: arguments.ExcludeKernel = None,
-    moe_overlap: arguments.MoeOverlap = "auto",
+    **options: Any,
 ) -> None:
     """Show a model's formats, its memory, and each op's kernel. Reads no weights."""
     from nybble import checks
     from nybble.hub import find_model
     from nybble.options import ModelOptions
 
-    options = ModelOptions(
-        device,
-        quantize,
-        activations,
-        kv_cache_dtype,
-        tensor_parallel_size,
-        threads,
-        random_weights,
-        kernel=kernel,
-        exclude_kernel=exclude_kernel,
-        moe_overlap=moe_overlap,
-    ).to_native()
+    revision = options.pop("revision")
+    native = ModelOptions(**options).to_native()
     folder = find_model(model, revision=revision, configs_only=True)
-    report = _native.explain_model(
-        str(folder), options, tokens, checks.text("target", target or "")
-    )
+    report = _native.explain_model(str(folder), native, tokens, checks.text("target", target or ""))
     if as_json:
         print_json(report)
     else:

@@ -4,7 +4,7 @@ import contextlib
 import random
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +22,7 @@ _RANDOM_MAX_TOKENS = 64
 _RANDOM_PROMPT_TOKENS = 16
 
 
+@arguments.with_model_options
 def run(
     model: arguments.Model,
     prompt: Annotated[
@@ -42,24 +43,14 @@ def run(
     max_model_len: Annotated[
         int | None, typer.Option(help="The context, prompt plus answer, in tokens.")
     ] = None,
-    revision: arguments.Revision = None,
-    device: arguments.Device = "auto",
-    quantize: arguments.Quantize = None,
-    activations: arguments.Activations = "auto",
-    kv_cache_dtype: arguments.KvCacheDtype = "auto",
-    tensor_parallel_size: arguments.TensorParallelSize = 1,
-    threads: arguments.Threads = None,
-    random_weights: arguments.RandomWeights = False,
-    kernel: arguments.Kernel = None,
-    exclude_kernel: arguments.ExcludeKernel = None,
-    moe_overlap: arguments.MoeOverlap = "auto",
-    log_kernels: arguments.LogKernels = False,
+    **options: Any,
 ) -> None:
     """Stream a model's answer to a prompt, or chat with it."""
     from nybble.chat import ChatTemplate, find_template
     from nybble.llm import LLM
     from nybble.sampling import SamplingParams
 
+    random_weights = options["random_weights"]
     if raw and system is not None:
         raise Error("--system needs the chat template, which --raw leaves out")
     if max_tokens is None:
@@ -67,23 +58,7 @@ def run(
     params = SamplingParams(
         temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, max_tokens=max_tokens
     )
-    llm = LLM(
-        model,
-        revision=revision,
-        device=device,
-        quantize=quantize,
-        activations=activations,
-        kv_cache_dtype=kv_cache_dtype,
-        tensor_parallel_size=tensor_parallel_size,
-        threads=threads,
-        random_weights=random_weights,
-        kernel=kernel,
-        exclude_kernel=exclude_kernel,
-        moe_overlap=moe_overlap,
-        log_kernels=log_kernels,
-        max_model_len=max_model_len,
-        max_num_seqs=1,
-    )
+    llm = LLM(model, max_model_len=max_model_len, max_num_seqs=1, **options)
 
     if random_weights and not llm.has_tokenizer:
         note("there is no tokenizer, so the prompt is random token ids and the answer is ids too")

@@ -1,6 +1,7 @@
 """`nybble serve`: an OpenAI-compatible server, with vLLM's flags."""
 
 import contextlib
+import ipaddress
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,6 +30,7 @@ def _origins(values: list[str]) -> list[str]:
     return values
 
 
+@arguments.with_model_options
 def serve(
     model: arguments.Model,
     host: Annotated[str, _option("HTTP", "0.0.0.0 opens it to the network.")] = "127.0.0.1",
@@ -69,24 +71,13 @@ def serve(
     enable_prefix_caching: Annotated[
         bool, _option("Engine", "Reuse the cache of prompts that start alike.")
     ] = True,
-    revision: arguments.Revision = None,
-    device: arguments.Device = "auto",
-    quantize: arguments.Quantize = None,
-    activations: arguments.Activations = "auto",
-    kv_cache_dtype: arguments.KvCacheDtype = "auto",
-    tensor_parallel_size: arguments.TensorParallelSize = 1,
-    threads: arguments.Threads = None,
-    random_weights: arguments.RandomWeights = False,
-    kernel: arguments.Kernel = None,
-    exclude_kernel: arguments.ExcludeKernel = None,
-    moe_overlap: arguments.MoeOverlap = "auto",
-    log_kernels: arguments.LogKernels = False,
     dtype: Annotated[str, _idle("--dtype")] = "auto",
     _auto_tool_choice: Annotated[bool, _idle("--enable-auto-tool-choice")] = False,
     _chunked_prefill: Annotated[bool, _idle("--enable-chunked-prefill")] = False,
     _token_details: Annotated[bool, _idle("--enable-prompt-tokens-details")] = False,
     _no_request_log: Annotated[bool, _idle("--disable-log-requests")] = False,
     _remote_code: Annotated[bool, _idle("--trust-remote-code")] = False,
+    **options: Any,
 ) -> None:
     """Serve a model over OpenAI's HTTP interface."""
     from nybble.files import read_text
@@ -111,24 +102,13 @@ def serve(
     with lifecycle.bind(host, port) as listener:
         llm = LLM(
             model,
-            revision=revision,
-            device=device,
-            quantize=quantize,
-            activations=activations,
-            kv_cache_dtype=kv_cache_dtype,
-            tensor_parallel_size=tensor_parallel_size,
-            threads=threads,
-            random_weights=random_weights,
-            kernel=kernel,
-            exclude_kernel=exclude_kernel,
-            moe_overlap=moe_overlap,
-            log_kernels=log_kernels,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_tokens=kv_cache_tokens,
             gpu_memory_utilization=gpu_memory_utilization,
             enable_prefix_caching=enable_prefix_caching,
+            **options,
         )
         served = ServedModel(llm, model, served_model_name or [], chat)
         note(
@@ -137,4 +117,6 @@ def serve(
             f" {llm.info['kv_cache_tokens']:,}, {counted(llm.info['max_sequences'], 'request')}"
             " at once"
         )
+        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            note("warning: without --api-key, anyone who can reach this address may use the model")
         lifecycle.serve(served, listener, settings)
