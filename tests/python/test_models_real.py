@@ -4,22 +4,14 @@ import pytest
 
 import nybble
 from fixtures.models import LOGITS_TOLERANCE, reference_logits, relative_error
-from nybble.hub import find_model
+from fixtures.published import MODEL, download
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8-channel", "fp8-block", "int8", "int4"]
 TEXT = (
     "A lighthouse keeper climbed the stairs each evening to trim the wick and wind the clockwork."
     " Ships passing the reef counted the seconds between flashes, and so knew where they were."
 )
-
-
-def download(name):
-    try:
-        return find_model(name)
-    except nybble.Error as error:
-        pytest.skip(f"needs {name}: {error}")
 
 
 def answer_of(llm):

@@ -1,17 +1,19 @@
 """Fits OpenAI's messages and tools to what a chat template understands."""
 
+import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from nybble._native import Error
 from nybble.replies.dialects import HARMONY, CallSyntax, Dialect, reads
-from nybble.replies.reply import to_json
 
 _Object = dict[str, Any]
+_to_json = partial(json.dumps, ensure_ascii=False)
 
 
 def _describe(tools: Sequence[_Object], syntax: CallSyntax) -> str:
-    functions = "\n".join(to_json(tool["function"]) for tool in tools)
+    functions = "\n".join(_to_json(tool["function"]) for tool in tools)
     example = syntax.spell([("FUNCTION_NAME", '{"ARGUMENT": VALUE}')])
     return f"You may call these functions:\n{functions}\n\nWrite a call like this:\n{example}"
 
@@ -21,7 +23,7 @@ def _call_as_text(call: Any) -> tuple[str, str]:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
     except (KeyError, TypeError):
         raise Error("tool_calls: expected a 'function' with a 'name' and 'arguments'") from None
-    return str(name), arguments if isinstance(arguments, str) else to_json(arguments)
+    return str(name), arguments if isinstance(arguments, str) else _to_json(arguments)
 
 
 def _as_plain_text(message: _Object, syntax: CallSyntax) -> _Object:

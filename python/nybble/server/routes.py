@@ -5,6 +5,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -23,6 +24,8 @@ from nybble.server.respond import Responder
 from nybble.server.view import Json, View
 
 T = TypeVar("T")
+
+_LONG_BODY_BYTES = 256 << 10
 
 
 async def _read_body(request: web.Request) -> bytes:
@@ -48,6 +51,8 @@ class Routes:
         self._engine = engine
         self._guard = guard
         self._meters = meters
+        # Tokenizing takes far more memory than the text, so long texts take turns.
+        self._long_bodies = ThreadPoolExecutor(2, "long-body")
         self._started = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
@@ -71,7 +76,9 @@ class Routes:
                 raise HttpError(404, f"model: expected {' or '.join(names)}, found {name!r:.100}")
             return fields, use(fields)
 
-        return await asyncio.to_thread(work, await _read_body(request))
+        body = await _read_body(request)
+        threads = self._long_bodies if len(body) > _LONG_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work, body)
 
     async def _generate(
         self, new_view: Callable[[ServedModel, Fields], View], request: web.Request
