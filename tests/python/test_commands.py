@@ -7,11 +7,15 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.numpy import save_file
 
 from fixtures.command import TIMEOUT_SECONDS, command_line, output_of, report_of, run_command
-from fixtures.scripted import ANSWER, edit_json
+from fixtures.scripted import ANSWER, EOS, edit_json, weights
 from nybble.bench.shapes import find_moe_shape
 from nybble.cli.explain import fold_layers
+from nybble.cli.transcript import Transcript
+from nybble.generation import CompletionOutput
+from nybble.replies.dialects import Dialect, ReplyParser
 
 MOE_FIELDS = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -65,6 +69,43 @@ def test_run_says_when_it_cut_the_answer(scripted_model):
     result = run_command("run", scripted_model, "Hi", "--max-tokens", 1)
     assert result.stdout == "[\n"
     assert "cut off by --max-tokens" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("recommended", "flags", "loops"),
+    [
+        ({}, [], False),
+        ({}, ["--temperature", 0], True),
+        ({}, ["--repetition-penalty", 1], True),
+        ({"do_sample": True, "top_k": 1}, [], True),
+    ],
+)
+def test_run_avoids_loops_unless_told_how_to_sample(scripted_model, recommended, flags, loops):
+    tensors = weights()
+    tensors["lm_head.weight"][EOS, ord("~")] = 3.9  # A close second.
+    save_file(tensors, scripted_model / "model.safetensors")
+    edit_json(scripted_model / "generation_config.json", **recommended)
+    shown = output_of("run", scripted_model, "~", "--raw", "--max-tokens", 4, *flags)
+    assert shown == ("~~~~\n" if loops else "\n")
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "reply"),
+    [
+        ("</think>", "", "<think>Hm.</think>Yes."),
+        ("</think>", "<think>", "Hm.</think>Yes."),
+        (
+            "<|channel|><|message|>",
+            "",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|><|channel|>final<|message|>Yes.",
+        ),
+    ],
+)
+def test_reasoning_is_shown_apart_and_not_remembered(template, prompt, reply):
+    transcript = Transcript(ReplyParser(Dialect.of(template).without_calls(), prompt, {}))
+    news = [*(CompletionOutput(0, text, []) for text in reply), CompletionOutput(0, "", [], "stop")]
+    assert "".join(map(transcript.add, news)) == "<think>\nHm.\n</think>\n\nYes."
+    assert transcript.content == "Yes."
 
 
 def test_a_base_model_continues_the_prompt_and_says_so(scripted_model):

@@ -4,6 +4,7 @@ import contextlib
 import random
 import sys
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,12 +15,14 @@ from nybble.cli.output import counted, device_name, note
 
 if TYPE_CHECKING:
     from nybble.chat import ChatTemplate
+    from nybble.generation import CompletionOutput
     from nybble.llm import LLM, Prompt
     from nybble.sampling import SamplingParams
 
 _MAX_TOKENS = 1024
 _RANDOM_MAX_TOKENS = 64
 _RANDOM_PROMPT_TOKENS = 16
+_MILD_PENALTY = 1.05
 
 
 @arguments.with_model_options
@@ -35,6 +38,9 @@ def run(
     temperature: arguments.Temperature = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from this much probability.")] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Above 1, tokens that have appeared become less likely.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[
@@ -50,19 +56,26 @@ def run(
     from nybble.llm import LLM
     from nybble.sampling import SamplingParams
 
-    random_weights = options["random_weights"]
     if raw and system is not None:
         raise Error("--system needs the chat template, which --raw leaves out")
+    random_weights = options["random_weights"]
     if max_tokens is None:
         max_tokens = _RANDOM_MAX_TOKENS if random_weights else _MAX_TOKENS
     params = SamplingParams(
-        temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, max_tokens=max_tokens
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        max_tokens=max_tokens,
     )
     llm = LLM(model, max_model_len=max_model_len, max_num_seqs=1, **options)
+    if temperature is None and repetition_penalty is None and _would_loop(llm):
+        params.repetition_penalty = _MILD_PENALTY
 
     if random_weights and not llm.has_tokenizer:
         note("there is no tokenizer, so the prompt is random token ids and the answer is ids too")
-        _answer(llm, _random_ids(llm), params)
+        _answer(llm, _random_ids(llm), params, _ids)
         return
     if prompt is not None and system is None and not raw and not find_template(llm.tokenizer):
         note("this model has no chat template, so it continues the prompt as plain text")
@@ -77,8 +90,16 @@ def run(
         prompt = sys.stdin.read().removesuffix("\n") if sys.stdin is not None else ""
     if not prompt:
         raise Error("the prompt is empty: give one as an argument or on standard input")
-    question = {"role": "user", "content": prompt}
-    _answer(llm, prompt if template is None else template.prompt([*opening, question]), params)
+    if template is None:
+        _answer(llm, prompt, params)
+    else:
+        _reply(llm, template, [*opening, {"role": "user", "content": prompt}], params)
+
+
+def _would_loop(llm: "LLM") -> bool:
+    """Plain greedy decoding, which a model gets if it recommends nothing, often never ends."""
+    defaults = llm.info["defaults"]
+    return bool(defaults["temperature"] == 0 and defaults["repetition_penalty"] == 1)
 
 
 def _random_ids(llm: "LLM") -> list[int]:
@@ -107,28 +128,53 @@ def _chat(
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                answer = _answer(llm, template.prompt(asked), params)
+                answer = _reply(llm, template, asked, params)
                 messages = [*asked, {"role": "assistant", "content": answer}]
             except KeyboardInterrupt:
                 note("stopped; this turn is forgotten")
             except Error as error:
-                note(f"error: {error}")
+                note(f"error: {error}{'' if messages == opening else ' (/clear starts afresh)'}")
 
 
-def _answer(llm: "LLM", prompt: "Prompt", params: "SamplingParams") -> str:
+def _reply(
+    llm: "LLM", template: "ChatTemplate", messages: list[dict[str, str]], params: "SamplingParams"
+) -> str:
+    """Prints the next message of a conversation, and returns it without its reasoning."""
+    from nybble.cli.transcript import Transcript
+    from nybble.replies.dialects import Dialect, ReplyParser
+
+    prompt = template.prompt(messages)
+    dialect = Dialect.of(template.source).without_calls()
+    llm.tokenizer = llm.tokenizer.showing(dialect.markers)
+    transcript = Transcript(ReplyParser(dialect, prompt["prompt"], {}))
+    _answer(llm, prompt, params, transcript.add)
+    return transcript.content
+
+
+def _text(news: "CompletionOutput") -> str:
+    return news.text
+
+
+def _ids(news: "CompletionOutput") -> str:
+    return "".join(f"{token} " for token in news.token_ids)
+
+
+def _answer(
+    llm: "LLM",
+    prompt: "Prompt",
+    params: "SamplingParams",
+    spell: Callable[["CompletionOutput"], str] = _text,
+) -> None:
     """Prints an answer as it comes, then its speed."""
-    pieces: list[str] = []
     arrivals: list[float] = []
     start = time.perf_counter()
     try:
         with contextlib.closing(llm.stream(prompt, params)) as stream:
             for news in stream:
                 arrivals += [time.perf_counter()] * len(news.token_ids)
-                ids = "".join(f"{token} " for token in news.token_ids)
-                pieces.append(news.text if llm.has_tokenizer else ids)
-                print(pieces[-1], end="", flush=True)
+                print(spell(news), end="", flush=True)
     finally:
-        if pieces:
+        if arrivals:
             print(flush=True)
 
     summary = f"{counted(len(arrivals), 'token')}, the first after {arrivals[0] - start:.2f} s"
@@ -139,4 +185,3 @@ def _answer(llm: "LLM", prompt: "Prompt", params: "SamplingParams") -> str:
         limit = "--max-tokens" if len(arrivals) == params.max_tokens else "the end of the context"
         summary += f"; cut off by {limit}"
     note(summary)
-    return "".join(pieces)
