@@ -1,3 +1,6 @@
+#include <omp.h>
+#include <pthread.h>
+
 #include <exception>
 #include <string>
 
@@ -50,6 +53,9 @@ NB_MODULE(_native, module) {
 
   // Objects that the user still holds when the interpreter exits are no leak worth a message.
   nb::set_leak_warnings(false);
+
+  // A child of `multiprocessing` would wait for ever for its parent's threads, so they end first.
+  pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
   PyObject* error_type = PyErr_NewExceptionWithDoc(
       "nybble.Error", "What nybble raises: one line that names the cause.", nullptr, nullptr);

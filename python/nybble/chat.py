@@ -13,6 +13,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from nybble import checks
 from nybble._native import Error
 from nybble.control_tokens import ControlTokens, unmarked
 from nybble.files import read_text
@@ -92,6 +93,10 @@ def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
         name = f"messages[{index}]"
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise Error(f"{name}: expected a dict with a 'role', found {message!r:.60}")
+        if message["role"] == "user" and "content" not in message:
+            raise Error(
+                f"{name}: expected a 'content', found only {', '.join(map(str, message)):.60}"
+            )
         # Templates test whether a key is there, and clients send the unused ones as null.
         plain = {key: value for key, value in message.items() if value is not None and value != []}
         if isinstance(plain.setdefault("content", ""), list):
@@ -113,7 +118,7 @@ class ChatTemplate:
                 " tokenizer_config.json), so it cannot chat; give it a plain prompt to continue"
             )
         try:
-            self._template = _environment().from_string(source)
+            self._template = _environment().from_string(checks.text("chat_template", source))
         except jinja2.TemplateSyntaxError as error:
             raise Error(f"chat template, line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):

@@ -26,7 +26,7 @@ def integers(name: str, values: Any, most: int = INT32_MAX) -> list[int]:
     """A list of non-negative integers, from a sequence or a one-dimensional array."""
     if hasattr(values, "tolist"):
         values = values.tolist()
-    if isinstance(values, str) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise Error(f"{name}: expected a list of integers, found {type(values).__name__}")
     return [integer(name, value, most=most) for value in values]
 

@@ -45,6 +45,8 @@ def find_model(
         raise Error(f"{name} is a file: expected the folder that holds config.json and the weights")
     if not isinstance(model, str) or not _REPOSITORY_NAME.fullmatch(name):
         raise Error(f"{name}: no such folder{_suggestion(path)}")
+    if revision is not None:
+        checks.text("revision", revision)
     return _Repository(name, revision, configs_only=configs_only).fetch()
 
 

@@ -105,7 +105,8 @@ class LLM:
         """Continues one prompt or a list of them, as one batch."""
         encoded = [self._encode(prompt) for prompt in _as_list(prompts)]
         if not isinstance(sampling_params, Sequence):
-            sampling_params = [sampling_params or SamplingParams()] * len(encoded)
+            sampling_params = [_checked(sampling_params)] * len(encoded)
+        sampling_params = [_checked(params) for params in sampling_params]
         if len(sampling_params) != len(encoded):
             raise Error(
                 f"sampling_params: expected one for each of the {len(encoded)} prompts,"
@@ -138,6 +139,10 @@ class LLM:
         """Answers one conversation or a list of them."""
         template = ChatTemplate(self.tokenizer, chat_template, for_tools=bool(tools))
         variables = {"add_generation_prompt": add_generation_prompt, "tools": tools}
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise Error(
+                f"chat_template_kwargs: expected a dict, found {chat_template_kwargs!r:.60}"
+            )
         variables.update(chat_template_kwargs or {})
         several = isinstance(messages, list | tuple) and any(
             isinstance(item, list | tuple) for item in messages
@@ -150,7 +155,7 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
         """Yields the new text and token ids as they come. Closing the generator ends the work."""
-        params = sampling_params or SamplingParams()
+        params = _checked(sampling_params)
         if params.n != 1:
             raise Error(f"n: a stream holds one answer, found n={params.n}")
         with self._requests([self._encode(prompt)], [params]) as requests:
@@ -254,6 +259,12 @@ class LLM:
                             self._close(new.request)
 
 
+def _checked(params: Any) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise Error(f"sampling_params: expected SamplingParams, found {type(params).__name__}")
+    return params or SamplingParams()
+
+
 def _describe_prompt(result: RequestOutput, params: SamplingParams, answer: Answer) -> None:
     assert answer.first is not None
     result.num_cached_tokens = answer.first.cached_tokens
@@ -267,7 +278,7 @@ def _as_list(prompts: Any) -> list[Prompt]:
         prompts = prompts.tolist()
     if isinstance(prompts, str | Mapping):
         return [prompts]
-    if not isinstance(prompts, Iterable):
+    if isinstance(prompts, bytes) or not isinstance(prompts, Iterable):
         raise Error(f"prompts: expected text or token ids, found {type(prompts).__name__}")
     items: list[Any] = list(prompts)
     return [items] if items and isinstance(items[0], Number) else items

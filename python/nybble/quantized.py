@@ -65,6 +65,9 @@ class QuantizedTensor:
         """The values, in float32."""
         return self._kind.export(self._native.dequantize())
 
+    def __reduce__(self) -> tuple[type["QuantizedTensor"], tuple[Array, ...]]:
+        return type(self), (self.format, self.shape, self.codes, self.scales, self.global_scale)
+
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format!r}, shape={self.shape})"
 

@@ -140,7 +140,7 @@ class SamplingParams:
             raise Error("allowed_token_ids: expected at least one id, found an empty list")
         self.logprobs = _logprobs("logprobs", logprobs)
         self.prompt_logprobs = _logprobs("prompt_logprobs", prompt_logprobs)
-        stops = [stop] if isinstance(stop, str) else stop or []
+        stops = [] if stop is None else stop if isinstance(stop, list | tuple | set) else [stop]
         self.stop = [checks.text("stop", string) for string in stops]
         if "" in self.stop:
             raise Error("stop: expected strings with at least one character, found an empty one")

@@ -174,6 +174,18 @@ std::vector<std::string> Checkpoint::names() const {
   return names;
 }
 
+std::vector<std::string> Checkpoint::unused(const std::string& prefix) const {
+  std::vector<std::string> unused;
+  for (std::string& name : names()) {
+    if (name.ends_with(".weight_packed")) name.resize(name.rfind('_'));
+    const bool is_parameter = name.ends_with(".weight") || name.ends_with(".bias");
+    if (is_parameter && name.starts_with(prefix) && !state_->stored->was_located(name)) {
+      unused.push_back(std::move(name));
+    }
+  }
+  return unused;
+}
+
 std::optional<InputQuantization> Checkpoint::input_quantization(const MatrixRef& matrix) const {
   const StoredMatrix* stored = is_random() ? nullptr : &state_->stored->locate(matrix);
   const Scheme& scheme = stored == nullptr ? state_->declared->of(matrix) : stored->scheme;

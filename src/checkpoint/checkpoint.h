@@ -46,6 +46,8 @@ class Checkpoint {
   // Random weights have no tensors to list.
   bool has(const std::string& name) const;
   std::vector<std::string> names() const;  // As stored, scales included; sorted.
+  // The weights and biases whose names start with `prefix`, and that nobody has asked about yet.
+  std::vector<std::string> unused(const std::string& prefix) const;
   std::shared_ptr<const WeightSource> weights() const;
 
   // Unset for a layer that takes its input in 16 bits.

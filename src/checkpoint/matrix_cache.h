@@ -25,6 +25,12 @@ class MatrixCache {
     return values_.emplace(key, std::move(value)).first->second;
   }
 
+  bool knows(const std::string& name) {
+    const std::scoped_lock lock(mutex_);
+    const auto entry = values_.lower_bound({name, 0, 0, 0, false});
+    return entry != values_.end() && std::get<0>(entry->first) == name;
+  }
+
  private:
   using Key = std::tuple<std::string, int64_t, int64_t, int64_t, bool>;
 

@@ -20,6 +20,7 @@ class StoredSource final : public WeightSource {
   // The tensor with the values or codes of what is called `name` when unquantized, or null.
   const StoredTensor* find_values(const std::string& name) const;
   const StoredMatrix& locate(const MatrixRef& matrix) const;
+  bool was_located(const std::string& name) const { return located_.knows(name); }
 
   Format format(const MatrixRef& matrix) const override;
   Encoding encoding(const MatrixRef& matrix) const override;

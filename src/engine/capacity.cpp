@@ -33,6 +33,7 @@ constexpr int64_t kLeastSlots = 2;  // A snapshot to read, and a state to write.
 constexpr int64_t kSpareSnapshots = 8;
 constexpr double kMostGrowth = 1024;  // Of a pool that is asked to fill the memory.
 
+// `name` is the option's name in Python and in the commands.
 int64_t option_or(const char* name, int64_t value, int64_t limit, int64_t fallback) {
   require(value >= 0 && value <= limit, "{}: expected a number from 1 to {}, found {}", name, limit,
           value);
@@ -72,11 +73,12 @@ Capacity wanted_capacity(const ModelOptions& options, const ModelSizes& model, D
           options.memory_share);
   const Defaults defaults = defaults_for(device);
   const int64_t context =
-      option_or("max_context", options.max_context, model.context, model.context);
+      option_or("max_model_len", options.max_context, model.context, model.context);
   const int64_t most_sequences =
-      option_or("max_sequences", options.max_sequences, kMaxSequences, defaults.sequences);
-  const int64_t step_tokens = option_or("max_step_tokens", options.max_step_tokens, kMaxStepTokens,
-                                        std::max(defaults.step_tokens, most_sequences));
+      option_or("max_num_seqs", options.max_sequences, kMaxSequences, defaults.sequences);
+  const int64_t step_tokens =
+      option_or("max_num_batched_tokens", options.max_step_tokens, kMaxStepTokens,
+                std::max(defaults.step_tokens, most_sequences));
   const int64_t sequences = std::min(most_sequences, step_tokens);
   const int64_t typical = round_up(std::min(context, kTypicalSequenceTokens), kPageTokens);
   const int64_t cache_tokens = option_or("kv_cache_tokens", options.kv_cache_tokens,
@@ -134,7 +136,7 @@ Capacity fit_capacity(Capacity wanted, const ModelOptions& options, const Memory
   if (wanted.slots > 0) wanted.sequences = std::min(wanted.sequences, wanted.slots - 1);
 
   if (const int64_t held = wanted.pages * kPageTokens; held < wanted.context) {
-    warn(text("free memory shortens the context from {} to {} tokens; set max_context to choose",
+    warn(text("free memory shortens the context from {} to {} tokens; set max_model_len to choose",
               wanted.context, held));
     wanted.context = held;
   }

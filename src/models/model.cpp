@@ -1,7 +1,9 @@
 #include "models/model.h"
 
 #include <array>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/error.h"
 #include "core/log.h"
@@ -57,6 +59,20 @@ const Family& find_family(const Json& config) {
   field.refuse(known);
 }
 
+// A config that forgets a layer or a bias would otherwise give a wrong model without a word.
+void report_unused(const Checkpoint& checkpoint, const Names& names, const Decoder& decoder) {
+  const std::string layers = text("{}.layers.", names.trunk);
+  std::vector<std::string> unused = checkpoint.unused(layers);
+  // A layer that drafts further tokens is stored after the last.
+  if (decoder.config().get<int64_t>("num_nextn_predict_layers", 0) > 0) {
+    const std::string drafter = text("{}{}.", layers, decoder.describe().layers);
+    std::erase_if(unused, [&](const std::string& name) { return name.starts_with(drafter); });
+  }
+  if (unused.empty()) return;
+  warn(text("config.json has no place for {} of the checkpoint's tensors, such as {}",
+            unused.size(), unused.front()));
+}
+
 }  // namespace
 
 Model build_model(const Checkpoint& checkpoint, const BuildOptions& options,
@@ -65,6 +81,7 @@ Model build_model(const Checkpoint& checkpoint, const BuildOptions& options,
   Modules modules(checkpoint, options, graph);
   Decoder decoder(checkpoint.config(), family.names, inputs, modules, graph);
   const ValueId logits = family.build(decoder);
+  report_unused(checkpoint, family.names, decoder);
   modules.check_quantize_option();
   modules.report_kv_cache();
   if (checkpoint.config().has("text_config")) {

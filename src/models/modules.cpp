@@ -16,6 +16,12 @@ MatrixRef matrix_of(const std::string& module, int64_t rows, int64_t columns) {
   return {.name = module + ".weight", .rows = rows, .columns = columns};
 }
 
+std::vector<float> middle_row(const WeightSource& source, const MatrixRef& matrix) {
+  std::vector<float> values(matrix.columns);
+  decode_row(source.read(matrix, matrix.rows / 2, 1), 0, values.data());
+  return values;
+}
+
 }  // namespace
 
 Modules::Modules(Checkpoint checkpoint, const BuildOptions& options, GraphBuilder& graph)
@@ -97,7 +103,11 @@ ValueId Modules::logits(const std::string& module, ValueId x, int64_t outputs, b
 ValueId Modules::tied_logits(const std::string& module, const std::string& embedding, ValueId x,
                              int64_t outputs) {
   const MatrixRef head = matrix_of(module, outputs, columns(x));
-  const bool own = checkpoint_.has(head.name) && is_quantized(source_->encoding(head));
+  const MatrixRef table = matrix_of(embedding, outputs, head.columns);
+  // Training a head changes all of its rows, so one row tells it from a mere copy.
+  const bool own =
+      checkpoint_.has(head.name) && (is_quantized(source_->encoding(head)) ||
+                                     middle_row(*source_, head) != middle_row(*source_, table));
   return logits(own ? module : embedding, x, outputs);
 }
 

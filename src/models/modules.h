@@ -52,8 +52,7 @@ class Modules {
                     AttentionOp op, bool sinks = false);
   // A router or an output head: the result is f32, and the `quantize` option passes it by.
   ValueId logits(const std::string& module, ValueId x, int64_t outputs, bool bias = false);
-  // An output head that shares the table of `embedding`, unless it is stored in a format of its
-  // own.
+  // An output head that shares the table of `embedding`, unless a different one is stored.
   ValueId tied_logits(const std::string& module, const std::string& embedding, ValueId x,
                       int64_t outputs);
   ValueId experts(const std::string& block, ValueId x, ValueId router_logits,

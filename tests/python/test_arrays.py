@@ -1,6 +1,7 @@
 """Arrays of every kind go in, and the same kind comes back."""
 
 import gc
+import pickle
 import subprocess
 import sys
 
@@ -92,6 +93,25 @@ def test_results_outlive_what_made_them():
     nybble.quantize(-X, "fp8")
     np.testing.assert_array_equal(codes, expected)
     np.testing.assert_array_equal(layer(X), X @ X.T)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", "fp8-block", "int4"])
+def test_a_quantized_tensor_can_be_pickled(format):
+    q = nybble.quantize(X, format)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(q)).dequantize(), q.dequantize())
+
+
+def test_a_forked_child_can_go_on_working(scripted_model):
+    script = (
+        "import os, signal, sys, nybble;"
+        "llm = nybble.LLM(sys.argv[1], 'cpu', threads=2);"
+        "before = llm.logits([1, 2]);"
+        "child = os.fork();"
+        "signal.alarm(60);"
+        "assert (llm.logits([1, 2]) == before).all();"
+        "assert child == 0 or os.wait()[1] == 0"
+    )
+    subprocess.run([sys.executable, "-c", script, scripted_model], check=True)
 
 
 def test_torch_is_never_imported_for_a_caller_who_lacks_it(scripted_model):

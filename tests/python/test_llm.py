@@ -139,6 +139,9 @@ def test_fields_that_do_nothing_are_accepted():
         (":", {"top_p": 0}, "top_p"),
         (":", {"max_tokens": 0}, "max_tokens"),
         (":", {"stop": [""]}, "stop: "),
+        (":", {"stop": 3}, "stop: expected a string"),
+        (b":", {}, "prompts: .*bytes"),
+        ([b":"], {}, "bytes"),
         ([VOCABULARY], {}, str(VOCABULARY)),
         ([2**40], {}, "prompt_token_ids"),
         ([1.5], {}, "expected an integer"),
@@ -151,3 +154,18 @@ def test_fields_that_do_nothing_are_accepted():
 def test_a_bad_request_is_named(llm, prompt, params, message):
     with pytest.raises(nybble.Error, match=message):
         answer(llm, prompt, **params)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"messages": [{"role": "user", "text": "Hi"}]}, r"messages\[0\]: .*'content'.*text"),
+        ({"sampling_params": {"temperature": 0}}, "sampling_params: .*dict"),
+        ({"sampling_params": [0.5]}, "sampling_params: .*float"),
+        ({"chat_template": 3}, "chat_template: .*int"),
+        ({"chat_template_kwargs": "{}"}, "chat_template_kwargs: "),
+    ],
+)
+def test_a_bad_chat_is_named(llm, arguments, message):
+    with pytest.raises(nybble.Error, match=message):
+        llm.chat(**{"messages": QUESTION} | arguments)

@@ -158,3 +158,34 @@ def test_a_tensor_that_contradicts_the_config_is_named(tmp_path):
     edit_config(save_tiny_model(tmp_path, "llama"), lambda c: c.update(intermediate_size=512))
     with pytest.raises(nybble.Error, match=r"layers\.0\.mlp\.gate_proj.*512.*256"):
         load(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_tied_head_that_is_stored_counts_only_if_it_differs(trained, tmp_path):
+    def copy_table(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+    save_tiny_model(tmp_path, "llama")
+    if not trained:
+        edit_weights(tmp_path, copy_table)
+    expected = reference_logits(tmp_path, LONG_IDS)
+    untied_bytes = load(tmp_path, "cpu").explain()["weight_bytes"]
+    edit_config(tmp_path, lambda config: config.update(tie_word_embeddings=True))
+    llm = load(tmp_path, "cpu")
+    assert_prefill_and_decode_match(llm, expected)
+    assert (llm.explain()["weight_bytes"] == untied_bytes) == trained
+
+
+@pytest.mark.parametrize(
+    ("fields", "unused"),
+    [
+        ({}, None),
+        ({"attention_bias": False}, "layers.0.self_attn.k_proj.bias"),
+        ({"num_hidden_layers": 1}, "layers.1.input_layernorm.weight"),
+        ({"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, None),
+    ],
+)
+def test_tensors_that_the_config_leaves_out_are_reported(fields, unused, tmp_path, caplog):
+    edit_config(save_tiny_model(tmp_path, "llama", attention_bias=True), lambda c: c.update(fields))
+    load(tmp_path, "cpu")
+    assert unused in caplog.text if unused else "no place" not in caplog.text

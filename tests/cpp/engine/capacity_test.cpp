@@ -36,8 +36,8 @@ TEST(Capacity, WhatWasAskedForIsGivenOrRefused) {
   EXPECT_EQ(fit({.max_context = 6400}, 12 * kGigabyte).context, 6400);
   EXPECT_REFUSED(fit({.max_context = 12800}, 12 * kGigabyte), "needs 13.00 GB", "12.00 GB free");
   EXPECT_REFUSED(fit({.kv_cache_tokens = 12800}, 12 * kGigabyte), "12800 tokens");
-  EXPECT_REFUSED(fit({.max_context = 40000}, 1000 * kGigabyte), "max_context", "32768", "40000");
-  EXPECT_REFUSED(fit({.max_sequences = -1}, 1000 * kGigabyte), "max_sequences");
+  EXPECT_REFUSED(fit({.max_context = 40000}, 1000 * kGigabyte), "max_model_len", "32768", "40000");
+  EXPECT_REFUSED(fit({.max_sequences = -1}, 1000 * kGigabyte), "max_num_seqs");
 }
 
 TEST(Capacity, AShareOfTheMemoryIsFilled) {
