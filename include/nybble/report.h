@@ -49,6 +49,7 @@ struct ModelReport {
   ProgramReport step;
   int64_t max_context = 0;
   int64_t kv_bytes_per_token = 0;
+  int64_t state_bytes_per_sequence = 0;  // Of recurrent layers; each step reads and writes it.
   // The unpadded weights and scales that one decoded token reads: its own experts, and one row of
   // the embedding table. It also reads kv_bytes_per_token for each token of context.
   int64_t weight_bytes_per_token = 0;

@@ -94,6 +94,7 @@ nb::dict to_dict(const ModelReport& report) {
   d["tokens"] = report.tokens;
   d["max_context"] = report.max_context;
   d["kv_bytes_per_token"] = report.kv_bytes_per_token;
+  d["state_bytes_per_sequence"] = report.state_bytes_per_sequence;
   d["weight_bytes_per_token"] = report.weight_bytes_per_token;
   d.update(to_dict(report.step));
   return d;

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "graph/ops/embedding.h"
 #include "runtime/explain.h"
+#include "runtime/state.h"
 
 namespace nybble {
 namespace {
@@ -77,7 +78,8 @@ ModelReport report_model(const engine::PlannedModel& planned, int64_t tokens) {
                      .tokens = tokens,
                      .step = report_program(planned.compiled, planned.sizes_of_step(tokens)),
                      .max_context = planned.capacity.context,
-                     .kv_bytes_per_token = engine::page_bytes(graph) / kPageTokens};
+                     .kv_bytes_per_token = engine::page_bytes(graph) / kPageTokens,
+                     .state_bytes_per_sequence = state_unit_bytes(graph).fixed};
   for (const Node& node : graph.nodes) {
     int64_t bytes = stored_bytes(graph, node);
     if (node.is<EmbeddingOp>()) bytes /= planned.model.vocabulary;

@@ -157,6 +157,7 @@ ModelResult run_model(const std::string& folder, ModelOptions options,
   result.step_bytes =
       static_cast<double>(report.weight_bytes_per_token) +
       (result.experts_touched - top_k) * static_cast<double>(report.bytes_per_expert) +
+      2 * batch * static_cast<double>(report.state_bytes_per_sequence) +
       batch * (context + steps / 2) * static_cast<double>(report.kv_bytes_per_token);
   result.floor_microseconds = 1e6 * result.step_bytes / result.read_bytes_per_second;
   return result;

@@ -79,7 +79,10 @@ Model build_model(const Checkpoint& checkpoint, const BuildOptions& options,
                   const StepInputs& inputs, GraphBuilder& graph) {
   const Family& family = find_family(checkpoint.config());
   Modules modules(checkpoint, options, graph);
-  Decoder decoder(checkpoint.config(), family.names, inputs, modules, graph);
+  // transformers can save a text model under the names of its multimodal parent.
+  const bool has_parents_names = checkpoint.has("model.language_model.embed_tokens.weight");
+  Decoder decoder(checkpoint.config(), has_parents_names ? kQwenMultimodal : family.names, inputs,
+                  modules, graph);
   const ValueId logits = family.build(decoder);
   report_unused(checkpoint, family.names, decoder);
   modules.check_quantize_option();

@@ -55,6 +55,7 @@ def _print_report(report: dict[str, Any]) -> None:
     )
     print()
     cache = size(report["kv_bytes_per_token"])
+    state = report["state_bytes_per_sequence"]
     print_table(
         ["", ""],
         [
@@ -62,6 +63,7 @@ def _print_report(report: dict[str, Any]) -> None:
             ["read for each token", size(report["weight_bytes_per_token"])],
             ["scratch", size(report["scratch_bytes"])],
             ["KV cache", f"{cache} a token, context {report['max_context']:,}"],
+            *([["recurrent state", f"{size(state)} a sequence"]] if state else []),
         ],
     )
     print()

@@ -10,6 +10,8 @@ namespace {
 
 using Rule = RecurrentOp::Rule;
 
+// Keeps q . k away from 0, where the norm would magnify any rounding of q and k without bound.
+constexpr float kInputMean = 0.6F;
 constexpr int32_t kZeros = -1;
 constexpr int32_t kInvalidSlot = 1 << 20;
 
@@ -40,6 +42,7 @@ void fill_batch(std::span<const Tensor> inputs, const Move& move) {
   const auto row_sequences = ints(inputs[inputs.size() - 3]);
   const auto spans = ints(inputs[inputs.size() - 2]);
   const auto slots = ints(inputs.back());
+  for (float& value : floats(x)) value += kInputMean;
   std::ranges::fill(floats(x).last(move.padding * x.shape[1]), NAN);
   std::ranges::fill(row_sequences, -1);
   int32_t row = 0;
@@ -91,7 +94,7 @@ void add(Cases& cases, DType dtype, const Spec& spec) {
           b.input("row_sequences", DType::i32, {tokens}),
           b.input("spans", DType::i32, {sequences, {2}}),
           b.input("slots", DType::i32, {sequences, {2}})},
-         {vector("filters", int64_t{op.channels()} * kConvolutionTaps, 0),
+         {vector("filters", int64_t{op.channels()} * kConvolutionTaps, 1.0F / kConvolutionTaps),
           vector("filter_bias", op.channels(), 0, !spec.rates_apart),
           vector("step_bias", op.heads, 0), vector("log_rate", op.heads, spec.log_rate),
           vector("skip", op.heads, 1, !op.is_delta()), vector("gain", op.gain_size(), 1)});
