@@ -99,57 +99,61 @@ __global__ __launch_bounds__(kSortThreads) void sort_kernel(Router router, int p
                           (token_scales != nullptr ? token_scales[token] : 1);
 }
 
-// A thread sums eight columns of one token.
-__global__ __launch_bounds__(kCombineThreads) void combine_kernel(Router router, SortedPairs sorted,
-                                                                  const uint16_t* expert_outputs,
-                                                                  int columns, uint16_t* out) {
+// A thread sums 2 * kWords columns of one token. Lane r finds the row and the share of rank r.
+template <int kWords, bool kSorted>
+__global__ __launch_bounds__(kCombineThreads, 8) void combine_kernel(Router router,
+                                                                     SortedPairs sorted,
+                                                                     const uint16_t* expert_outputs,
+                                                                     int columns, uint16_t* out) {
   constexpr int kInFlight = 8;
   const int token = blockIdx.x;
-  const int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8;
+  const int top_k = router.op.top_k;
+  const int pair = token * top_k + min(lane_index(), top_k - 1);
+  const int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 2 * kWords;
+  const uint32_t row_columns = aligned_bf16_columns(columns);
+  const uint16_t* own_columns = expert_outputs + (column < columns ? column : 0);
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (sorted.counters != nullptr && token == 0 && blockIdx.y == 0) {
-    for (int e = threadIdx.x; e < router.experts; e += kCombineThreads) {
-      sorted.counters[e * kCounterStride] = 0;
-    }
-  }
-  if (column >= columns) return;
+  const int own_row = kSorted ? sorted.pair_rows[pair] : 0;
+  const float own_share = router.pair_shares[pair];
 
-  float sums[8] = {};
+  float sums[2 * kWords] = {};
 #pragma unroll 1
-  for (int first = 0; first < router.op.top_k; first += kInFlight) {
-    int rows[kInFlight];
-    float weights[kInFlight];
-    uint4 runs[kInFlight];
+  for (int first = 0; first < top_k; first += kInFlight) {
+    uint32_t words[kInFlight][kWords] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int pair = token * router.op.top_k + min(first + i, router.op.top_k - 1);
-      weights[i] = router.op.weigh_inputs ? 1 : router.pair_shares[pair];
-      rows[i] = sorted.pair_rows != nullptr ? sorted.pair_rows[pair] : pair;
+      const uint32_t row =
+          kSorted ? __shfl_sync(kAllLanes, own_row, first + i) : token * top_k + first + i;
+      const uint16_t* from = own_columns + uint64_t{row} * row_columns;
+      if (first + i < top_k) load_words<kWords>(reinterpret_cast<const std::byte*>(from), words[i]);
     }
+    __syncwarp();  // Keeps the compiler from using one load before it has issued the next.
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const uint16_t* row = expert_outputs + int64_t{rows[i]} * aligned_bf16_columns(columns);
-      runs[i] = {};
-      if (first + i < router.op.top_k) runs[i] = *reinterpret_cast<const uint4*>(row + column);
-    }
+      const float share = __shfl_sync(kAllLanes, router.op.weigh_inputs ? 1 : own_share, first + i);
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const uint32_t pairs[4] = {runs[i].x, runs[i].y, runs[i].z, runs[i].w};
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sums[j] += weights[i] * pair_half(pairs[j / 2], j % 2);
+      for (int j = 0; j < 2 * kWords; ++j) sums[j] += share * pair_half(words[i][j / 2], j % 2);
     }
   }
 
   uint16_t* to = out + int64_t{token} * columns + column;
-  if (columns % 8 == 0) {
-    *reinterpret_cast<uint4*>(to) = {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3]),
-                                     pack_bf16(sums[4], sums[5]), pack_bf16(sums[6], sums[7])};
-    return;
-  }
+  if (column < columns && columns % (2 * kWords) == 0) {
+    Words<kWords> packed;
 #pragma unroll
-  for (int j = 0; j < 8; ++j) {
-    if (column + j < columns) to[j] = encode_bf16(sums[j]);
+    for (int i = 0; i < kWords; ++i) packed.at[i] = pack_bf16(sums[2 * i], sums[2 * i + 1]);
+    *reinterpret_cast<Words<kWords>*>(to) = packed;
+  } else {
+#pragma unroll
+    for (int j = 0; j < 2 * kWords; ++j) {
+      if (column + j < columns) to[j] = encode_bf16(sums[j]);
+    }
+  }
+  if (kSorted && token == 0 && blockIdx.y == 0) {
+#pragma unroll 1
+    for (int e = threadIdx.x; e < router.experts; e += kCombineThreads) {
+      sorted.counters[e * kCounterStride] = 0;
+    }
   }
 }
 
@@ -167,8 +171,12 @@ void route_and_sort(const Router& router, int tokens, int tile_tokens, const flo
 void combine_experts(const Router& router, const SortedPairs& sorted,
                      const uint16_t* expert_outputs, int tokens, int columns, uint16_t* out,
                      Stream stream) {
-  launch(combine_kernel, {dim3(tokens, ceil_div(columns, kCombineThreads * 8)), kCombineThreads},
-         stream, router, sorted, expert_outputs, columns, out);
+  // A few tokens want the shortest chain of instructions, and many the widest loads.
+  const bool many = sorted.pair_rows != nullptr;
+  const int blocks = ceil_div(columns, kCombineThreads * (many ? 8 : 2));
+  launch(many ? combine_kernel<4, true> : combine_kernel<1, false>,
+         {dim3(tokens, blocks), kCombineThreads}, stream, router, sorted, expert_outputs, columns,
+         out);
 }
 
 }  // namespace nybble::cuda

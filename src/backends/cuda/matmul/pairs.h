@@ -73,16 +73,18 @@ NYBBLE_HOST_DEVICE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t others) {
 
 #endif
 
-// One load instruction for `kWords` words at an address aligned to their size.
+// What one instruction loads or stores.
+template <int kWords>
+struct alignas(4 * kWords) Words {
+  uint32_t at[kWords];
+};
+
 template <int kWords>
 NYBBLE_HOST_DEVICE void load_words(const std::byte* from, uint32_t* to) {
-  struct alignas(4 * kWords) Words {
-    uint32_t at[kWords];
-  };
 #ifdef __CUDA_ARCH__
-  const Words words = *reinterpret_cast<const Words*>(from);
+  const auto words = *reinterpret_cast<const Words<kWords>*>(from);
 #else
-  Words words{};
+  Words<kWords> words{};
   memcpy(&words, from, sizeof words);
 #endif
   for (int i = 0; i < kWords; ++i) to[i] = words.at[i];
