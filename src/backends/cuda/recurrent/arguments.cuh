@@ -9,6 +9,12 @@
 
 namespace nybble::cuda::recurrent {
 
+// Keeps the compiler from holding all that follows from `x` in registers throughout a loop.
+NYBBLE_DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 struct Sequence {
   int first_row;
   int rows;
@@ -40,14 +46,7 @@ struct Arguments : Sizes {
             pool + slot.y * op.slot_count()};
   }
 
-  NYBBLE_DEVICE float x_at(int row, int column) const {
-    return decode_bf16(x[int64_t{row} * width + column]);
-  }
-
-  NYBBLE_DEVICE float rate_at(int row, int index) const {
-    return rates != nullptr ? rates[int64_t{row} * op.rates() + index]
-                            : x_at(row, op.values() + op.channels() + index);
-  }
+  NYBBLE_DEVICE const uint16_t* row_of_x(int row) const { return x + int64_t{row} * width; }
 
   NYBBLE_DEVICE int64_t history_offset(int row, int channel) const {
     return op.state_count() + (row * op.channels() + channel);
@@ -55,7 +54,7 @@ struct Arguments : Sizes {
 
   // The channel of element `index` of a group's padded query and key, or -1.
   NYBBLE_DEVICE int query_or_key_channel(int group, int index) const {
-    if (index >= 2 * kKeys || index % kKeys >= op.key_size) return -1;
+    if (index % kKeys >= op.key_size) return -1;
     return (index < kKeys ? op.first_query() : op.first_key()) + group * op.key_size +
            index % kKeys;
   }
@@ -75,37 +74,41 @@ struct Arguments : Sizes {
   float* pool;
 };
 
-// One channel of the convolution, as it moves along a sequence. Channel -1 gives zeros.
+// One channel of the convolution, as it moves along a sequence. Channel -1 has a filter of zeros on
+// the inputs of channel 0, so that no branch keeps reads from overlapping.
 class Channel {
  public:
-  Channel() = default;
   // Reads only weights.
-  NYBBLE_DEVICE Channel(const Arguments& a, int index)
-      : taps_{}, bias_(0), history_{}, index_(index) {
+  NYBBLE_DEVICE Channel(const Arguments& a, int index) : index_(index) {
     if (index < 0) return;
     taps_ = a.filters[index];
     if (a.filter_bias != nullptr) bias_ = a.filter_bias[index];
   }
 
-  NYBBLE_DEVICE float input(const Arguments& a, int row) const {
-    return index_ < 0 ? 0 : a.x_at(row, a.op.values() + index_);
+  NYBBLE_DEVICE const uint16_t* input(const Arguments& a, int row) const {
+    return a.row_of_x(row) + (a.op.values() + max(index_, 0));
   }
 
-  // Moves to the place after `taken` of the sequence's rows.
-  NYBBLE_DEVICE void seek(const Arguments& a, const Sequence& sequence, int taken) {
+  // Moves to the start of a sequence.
+  NYBBLE_DEVICE void start(const Arguments& a, const Sequence& sequence) {
+    index_ = opaque(index_);
+    const bool zeros = index_ < 0 || sequence.from == nullptr;
 #pragma unroll
     for (int i = 0; i < kHistoryRows; ++i) {
-      if (taken + i >= kHistoryRows) {
-        history_[i] = input(a, sequence.first_row + taken + i - kHistoryRows);
-      } else {
-        history_[i] = index_ < 0 || sequence.from == nullptr
-                          ? 0
-                          : sequence.from[a.history_offset(taken + i, index_)];
-      }
+      history_[i] = zeros ? 0 : sequence.from[a.history_offset(i, index_)];
     }
   }
 
-  NYBBLE_DEVICE float take(float x) {
+  // Moves to just before a row that has kHistoryRows of its sequence before it.
+  NYBBLE_DEVICE void seek(const Arguments& a, int row) {
+#pragma unroll
+    for (int i = 0; i < kHistoryRows; ++i) {
+      history_[i] = decode_bf16(*input(a, row - kHistoryRows + i));
+    }
+  }
+
+  NYBBLE_DEVICE float take(uint16_t input) {
+    const float x = decode_bf16(input);
     const float sum =
         bias_ + taps_.x * history_[0] + taps_.y * history_[1] + taps_.z * history_[2] + taps_.w * x;
     history_[0] = history_[1];
@@ -120,23 +123,34 @@ class Channel {
     for (int i = 0; i < kHistoryRows; ++i) sequence.to[a.history_offset(i, index_)] = history_[i];
   }
 
+  NYBBLE_DEVICE void prefetch_history(const Arguments& a, const Sequence& sequence, int row) const {
+    prefetch_to_l2(sequence.from + a.history_offset(row, index_));
+  }
+
  private:
-  float4 taps_;
-  float bias_;
-  float history_[kHistoryRows];
   int index_;
+  float4 taps_{};
+  float bias_ = 0;
+  float history_[kHistoryRows]{};
 };
 
 class HeadRates {
  public:
-  HeadRates() = default;
   // Reads only weights.
   NYBBLE_DEVICE HeadRates(const Arguments& a, int head)
       : head_(head), bias_(a.step_bias[head]), rate_(expf(a.log_rate[head])) {}
 
   NYBBLE_DEVICE HeadStep at(const Arguments& a, int row) const {
-    return head_step(a.op.is_delta(), a.rate_at(row, a.op.rates() - a.op.heads + head_) + bias_,
-                     a.rate_at(row, head_), rate_);
+    const int b_to_a = a.op.rates() - a.op.heads;
+    float2 both;
+    if (a.rates != nullptr) {
+      const float* b = a.rates + int64_t{row} * a.op.rates() + head_;
+      both = {b[b_to_a], b[0]};
+    } else {
+      const uint16_t* b = a.row_of_x(row) + (a.op.values() + a.op.channels() + head_);
+      both = {decode_bf16(b[b_to_a]), decode_bf16(b[0])};
+    }
+    return head_step(a.op.is_delta(), both.x + bias_, both.y, rate_);
   }
 
  private:

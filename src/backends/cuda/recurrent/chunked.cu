@@ -39,20 +39,22 @@ NYBBLE_DEVICE void convolve(const Arguments& a, const Sequence& sequence, int ta
                             float (&column)[kChunkRows]) {
   Channel channel(a, index);
   const int rows = sequence.rows - taken;
-  const uint16_t* x = a.x + int64_t{sequence.first_row + taken} * a.width + a.op.values() + index;
+  const uint16_t* x = channel.input(a, sequence.first_row + taken);
+  uint16_t inputs[kChunkRows];
 #pragma unroll
-  for (int i = 0; i < kChunkRows; ++i, x += a.width) {
-    column[i] = i < rows && index >= 0 ? decode_bf16(*x) : 0;
+  for (int i = 0; i < kChunkRows; ++i) inputs[i] = x[min(i, rows - 1) * int64_t{a.width}];
+  if (taken == 0) {
+    channel.start(a, sequence);
+  } else {
+    channel.seek(a, sequence.first_row + taken);
   }
-  channel.seek(a, sequence, taken);
+#pragma unroll
+  for (int i = 0; i < kChunkRows; ++i) column[i] = i < rows ? channel.take(inputs[i]) : 0;
   // Only the first chunk reads the old history, so it is the one to replace it.
   if (taken == 0) {
-    Channel at_end = channel;
-    at_end.seek(a, sequence, sequence.rows);
-    at_end.keep(a, sequence);
+    if (rows > kChunkRows) channel.seek(a, sequence.first_row + rows);
+    channel.keep(a, sequence);
   }
-#pragma unroll
-  for (int i = 0; i < kChunkRows; ++i) column[i] = i < rows ? channel.take(column[i]) : 0;
 }
 
 NYBBLE_DEVICE void multiply_rows(const Tile<kKeys>& left, const Tile<kKeys>& right,

@@ -50,17 +50,25 @@ PlanOrRejection plan_step(const Problem& problem) {
   auto& sizes = std::get<Sizes>(outcome);
   if (problem.device.architecture < 90) return Rejection{"needs clusters, which come with sm_90"};
   if (sizes.sequences == 0) return Rejection{"takes at least one sequence"};
+  const int processors = problem.device.processors;
+  const bool few =
+      int64_t{sizes.sequences} * sizes.op.values() <= int64_t{processors} * kWideValues;
   sizes.cluster_blocks = 1;
-  while (sizes.block_values() > kFewestBlockValues && sizes.cluster_blocks < kMostClusterBlocks) {
+  while (sizes.block_values() > (few ? kNarrowValues : kWideValues) &&
+         sizes.cluster_blocks < kMostClusterBlocks) {
     sizes.cluster_blocks *= 2;
   }
-  if (sizes.block_values() > kMostBlockValues) {
+  if (sizes.block_values() > kWideValues) {
     return Rejection{text("takes at most {} values in a group of heads, not {}",
-                          kMostClusterBlocks * kMostBlockValues, sizes.group_values())};
+                          kMostClusterBlocks * kWideValues, sizes.group_values())};
   }
+  // All blocks should be resident together, and clusters cannot use quite every place.
+  const int room = processors * kStepBlocksPerProcessor * 7 / 8;
+  sizes.sequences_at_once =
+      std::clamp(room / (sizes.op.groups * sizes.cluster_blocks), 1, sizes.sequences);
   return make_plan(moving_microseconds(problem, sizes) + kStepMicroseconds * longest_span(sizes),
-                   text("{} clusters of {} blocks a sequence, {} values a block", sizes.op.groups,
-                        sizes.cluster_blocks, sizes.block_values()),
+                   text("{} x {} clusters of {} blocks, {} values a block", sizes.sequences_at_once,
+                        sizes.op.groups, sizes.cluster_blocks, sizes.block_values()),
                    sizes);
 }
 

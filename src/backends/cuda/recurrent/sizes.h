@@ -14,9 +14,11 @@ constexpr int kKeys = 128;  // Smaller keys are padded to this size with zeros.
 
 // The step kernel: a cluster of blocks holds the states of a group of heads.
 constexpr int kMostClusterBlocks = 8;
-constexpr int kThreadsPerValue = 4;
-constexpr int kFewestBlockValues = 2 * kKeys / kThreadsPerValue;  // A thread for each of q and k.
-constexpr int kMostBlockValues = 128;
+constexpr int kStepThreads = 2 * kKeys;  // One for each element of q and k.
+constexpr int kStepBlocksPerProcessor = 2;
+constexpr int kNarrowValues =
+    64;  // Of a block. Narrow ones spread few states over more processors.
+constexpr int kWideValues = 128;
 
 // The chunked kernel: a block holds the state of a slice of one head's values.
 constexpr int kChunkRows = 16;
@@ -53,6 +55,7 @@ struct Sizes {
   int width = 0;  // Of x.
   int sequences = 0;
   int cluster_blocks = 0;
+  int sequences_at_once = 0;
 
   constexpr int group_values() const { return op.group_heads() * op.value_size; }
   constexpr int block_values() const { return ceil_div(group_values(), cluster_blocks); }

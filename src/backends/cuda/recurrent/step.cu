@@ -1,8 +1,9 @@
 // The whole op in one launch, for decoding: each state is read once into registers, meets its
 // sequence's rows one by one, and is written once.
 //
-// A cluster takes one group of heads of one sequence, because those share their keys and, in
-// Mamba-2, their norm. Thread i of a block looks after element i of the query and key, and value i.
+// A cluster takes one group of heads, because those share their keys and, in Mamba-2, their norm.
+// It works through every gridDim.y-th sequence, while the next one's state is on its way to the L2
+// cache. Thread i of a block looks after element i of the query and key, and value i.
 
 #include "backends/cuda/families.h"
 #include "backends/cuda/launch.cuh"
@@ -13,30 +14,17 @@ namespace nybble::cuda {
 namespace recurrent {
 namespace {
 
-constexpr int kTeamLanes = 8;  // Hold the states of kTeamValues values between them.
-constexpr int kTeamValues = kTeamLanes / kThreadsPerValue;
+constexpr int kTeamLanes = 8;  // Hold the states of a few values between them.
 constexpr int kQuads = kKeys / kTeamLanes / 4;
 constexpr int kLineFloats = 32;
 
-// What a thread knows of its value.
-struct Value {
-  Channel channel;
-  HeadRates rates;
-  float skip;
-  float gain;
-};
-
 struct Shared {
-  // Each thread's own, for which the states leave no registers.
-  Channel key_channels[2 * kKeys];
-  Value values[kMostBlockValues];
-
   float4 queries_and_keys[2][kKeys / 4];
-  float3 tokens[kMostBlockValues];  // The value, the decay and the strength.
-  float results[kMostBlockValues];
+  float3 tokens[kWideValues];  // The value, the decay and the strength.
+  float results[kWideValues];
   // Of the whole group. Rows alternate between the two, as a block may be one row ahead of another.
-  float squares[2][kMostClusterBlocks * kMostBlockValues];
-  float norm_factors[kMostBlockValues];
+  float squares[2][kMostClusterBlocks * kWideValues];
+  float norm_factors[kWideValues];
 };
 
 NYBBLE_DEVICE float dot(float4 a, float4 b) {
@@ -46,7 +34,10 @@ NYBBLE_DEVICE float dot(float4 a, float4 b) {
 NYBBLE_DEVICE float team_sum(float x) { return reduce_lanes(x, kTeamLanes, Sum{}); }
 
 // A thread's part of its block's states [values, key_size].
+template <int kValues>
 class States {
+  static constexpr int kTeamValues = kValues * kTeamLanes / kStepThreads;
+
  public:
   NYBBLE_DEVICE void load(const float* from, int values, int key_size) {
     for_each_quad(values, key_size, [&](float4& quad, int offset) {
@@ -107,6 +98,8 @@ class States {
 
   template <class Visit>
   NYBBLE_DEVICE void for_each_quad(int values, int key_size, Visit visit) {
+    values = opaque(values);
+    key_size = opaque(key_size);
 #pragma unroll
     for (int i = 0; i < kTeamValues; ++i) {
 #pragma unroll
@@ -127,16 +120,18 @@ NYBBLE_DEVICE void find_norm_factors(const RecurrentOp& op, const float* squares
   const int size = op.norm_size();
   const int first_run = first / size;
   for (int run = first_run + warp_index(); run * size < first + count;
-       run += blockDim.x / kWarpThreads) {
+       run += kStepThreads / kWarpThreads) {
     float sum = 0;
+#pragma unroll 4
     for (int i = lane_index(); i < size; i += kWarpThreads) sum += squares[run * size + i];
     sum = reduce_lanes(sum, kWarpThreads, Sum{});
     if (lane_index() == 0) factors[run - first_run] = norm_factor(op, sum);
   }
 }
 
-// Three blocks of 256 threads fit a multiprocessor, which keeps enough reads in flight.
-__global__ __maxnreg__(80) void step_kernel(const Arguments a) {
+template <int kValues>
+__global__ __launch_bounds__(kStepThreads,
+                             kStepBlocksPerProcessor) void step_kernel(const Arguments a) {
   __shared__ Shared shared;
   let_next_kernel_start();
   const RecurrentOp& op = a.op;
@@ -148,92 +143,82 @@ __global__ __maxnreg__(80) void step_kernel(const Arguments a) {
   const int64_t first_state = int64_t{first_value} * op.key_size;
   const bool has_value = thread < values;
   const int value = first_value + (has_value ? thread : 0);
+  const int run = (first_in_group + thread) / op.norm_size() - first_in_group / op.norm_size();
 
-  const bool has_key = thread < 2 * kKeys;
-  const int key_index = a.query_or_key_channel(group, thread);
-  const int value_index = op.first_value() + value;
-  if (has_key) shared.key_channels[thread] = Channel(a, key_index);
-  if (has_value) {
-    const int head = value / op.value_size;
-    shared.values[thread] = {Channel(a, value_index), HeadRates(a, head),
-                             op.is_delta() ? 0 : a.skip[head], a.gain[value % op.gain_size()]};
-  }
-  // The slot's number may still be stale here, which costs only a useless hint.
-  if (const float* from = a.sequence(blockIdx.y).from) {
-    if (thread * kLineFloats < values * op.key_size) {
-      prefetch_to_l2(from + first_state + thread * kLineFloats);
+  Channel key_channel(a, a.query_or_key_channel(group, thread));
+  Channel value_channel(a, has_value ? op.first_value() + value : -1);
+  const HeadRates rates(a, value / op.value_size);
+  const float skip = op.is_delta() ? 0 : a.skip[value / op.value_size];
+  const float gain = a.gain[value % op.gain_size()];
+  const auto prefetch = [&](int index) {
+    const Sequence sequence = a.sequence(index);
+    if (sequence.rows == 0 || sequence.from == nullptr) return;
+#pragma unroll
+    for (int first = 0; first < kValues * kKeys; first += kStepThreads * kLineFloats) {
+      const int offset = first + thread * kLineFloats;
+      if (offset < values * op.key_size) prefetch_to_l2(sequence.from + first_state + offset);
     }
     if (lane_index() < kHistoryRows) {
-      prefetch_to_l2(from + a.history_offset(lane_index(), key_index));
-      prefetch_to_l2(from + a.history_offset(lane_index(), value_index));
+      key_channel.prefetch_history(a, sequence, lane_index());
+      value_channel.prefetch_history(a, sequence, lane_index());
     }
-  }
+  };
+  prefetch(blockIdx.y);   // The slot's number may still be stale, which costs only a useless hint.
   synchronize_cluster();  // A block's shared memory may be written only once it runs.
   wait_for_previous_kernel();
 
-  const Sequence sequence = a.sequence(blockIdx.y);
-  States states;
-  if (sequence.rows > 0 && sequence.from != nullptr) {
-    states.load(sequence.from + first_state, values, op.key_size);
-  }
+  int parity = 0;
+  for (int index = blockIdx.y; index < a.sequences; index += gridDim.y) {
+    const Sequence sequence = a.sequence(index);
+    if (index + gridDim.y < a.sequences) prefetch(index + gridDim.y);
+    if (sequence.rows == 0) continue;
+    States<kValues> states;
+    if (sequence.from != nullptr) states.load(sequence.from + first_state, values, op.key_size);
+    key_channel.start(a, sequence);
+    value_channel.start(a, sequence);
 #pragma unroll 1
-  for (int taken = 0; taken < sequence.rows; ++taken) {
-    const int row = sequence.first_row + taken;
-    // All of the row's reads are started before any is waited for.
-    Channel key_channel = has_key ? shared.key_channels[thread] : Channel(a, -1);
-    Value own = shared.values[has_value ? thread : 0];
-    key_channel.seek(a, sequence, taken);
-    own.channel.seek(a, sequence, taken);
-    const float key_input = key_channel.input(a, row);
-    const float value_input = own.channel.input(a, row);
-    const float z = a.x_at(row, value);
-    const HeadStep step = own.rates.at(a, row);
-    const float v = has_value ? own.channel.take(value_input) : 0;
-    if (has_key) {
+    for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+      const uint16_t key_input = *key_channel.input(a, row);
+      const uint16_t value_input = *value_channel.input(a, row);
+      const uint16_t z = a.row_of_x(row)[value];
+      const HeadStep step = rates.at(a, row);
+      const float v = value_channel.take(value_input);
       reinterpret_cast<float*>(shared.queries_and_keys)[thread] = key_channel.take(key_input);
-      shared.key_channels[thread] = key_channel;
-    }
-    if (thread < kMostBlockValues) shared.tokens[thread] = {v, expf(step.log_decay), step.strength};
-    __syncthreads();
-    if (has_value) shared.values[thread].channel = own.channel;
-    states.advance(op, shared);
-    __syncthreads();
+      if (thread < kValues) shared.tokens[thread] = {v, expf(step.log_decay), step.strength};
+      __syncthreads();
+      states.advance(op, shared);
+      __syncthreads();
 
-    const auto y = [&] {
-      return shared.results[thread] + shared.values[thread].skip * shared.tokens[thread].x;
-    };
-    const Gated gated(op, has_value ? y() : 0, z);
-    float* squares = shared.squares[row % 2];
+      const Gated gated(op, has_value ? shared.results[thread] + skip * v : 0, decode_bf16(z));
+      float* squares = shared.squares[parity ^= 1];
 #pragma unroll 1
-    for (int block = 0; block < a.cluster_blocks && has_value; ++block) {
-      *in_cluster_block(squares + first_in_group + thread, block) = gated.square;
+      for (int block = 0; block < a.cluster_blocks && has_value; ++block) {
+        *in_cluster_block(squares + first_in_group + thread, block) = gated.square;
+      }
+      synchronize_cluster();
+      find_norm_factors(op, squares, first_in_group, values, shared.norm_factors);
+      __syncthreads();
+      if (has_value) {
+        a.output[int64_t{row} * op.values() + value] =
+            encode_bf16(gated.value * shared.norm_factors[run] * gain);
+      }
     }
-    synchronize_cluster();
-    find_norm_factors(op, squares, first_in_group, values, shared.norm_factors);
-    __syncthreads();
-    if (has_value) {
-      const int run = (first_in_group + thread) / op.norm_size() - first_in_group / op.norm_size();
-      a.output[int64_t{row} * op.values() + value] =
-          encode_bf16(gated.value * shared.norm_factors[run] * shared.values[thread].gain);
-    }
-  }
-  if (sequence.rows > 0) {
     states.store(sequence.to + first_state, values, op.key_size);
-    if (has_value) shared.values[thread].channel.keep(a, sequence);
-    // Every block of the cluster read this history before the last row's barrier.
-    if (has_key && first_in_group == 0) shared.key_channels[thread].keep(a, sequence);
+    value_channel.keep(a, sequence);
+    // Every block of the cluster read this history before the first row's barrier.
+    if (first_in_group == 0) key_channel.keep(a, sequence);
   }
 
-  for (int row = blockIdx.y; row < a.rows && has_value; row += a.sequences) {
+  for (int row = blockIdx.y; row < a.rows && has_value; row += gridDim.y) {
     if (a.row_sequences[row] < 0) a.output[int64_t{row} * op.values() + value] = 0;
   }
 }
 
 void launch_step(const Plan& plan, const LaunchArgs& args) {
   const Arguments a(plan, args);
-  launch(step_kernel,
-         {.grid = dim3(a.op.groups * a.cluster_blocks, a.sequences),
-          .threads = round_up(a.block_values(), kFewestBlockValues) * kThreadsPerValue,
+  launch(a.block_values() <= kNarrowValues ? step_kernel<kNarrowValues> : step_kernel<kWideValues>,
+         {.grid = dim3(a.op.groups * a.cluster_blocks, a.sequences_at_once),
+          .threads = kStepThreads,
           .cluster_blocks = a.cluster_blocks},
          args.stream, a);
 }
