@@ -109,7 +109,12 @@ def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Tokenizer, source: str | None = None, *, for_tools: bool = False
+        self,
+        tokenizer: Tokenizer,
+        source: str | None = None,
+        *,
+        for_tools: bool = False,
+        context: int | None = None,
     ) -> None:
         source = source or find_template(tokenizer, for_tools=for_tools)
         if source is None:
@@ -123,14 +128,17 @@ class ChatTemplate:
             raise Error(f"chat template, line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError):
             raise Error("chat template: nested too deeply") from None
-        self.source = source
+        self._context = context
         self._tokenizer = tokenizer
         self._control = ControlTokens(tokenizer, source)
 
     def prompt(self, messages: Sequence[Message], /, **variables: Any) -> dict[str, Any]:
         """A prompt for `LLM`. Only the template writes control tokens, and none is added."""
         marked = self._render_marked(messages, variables)
-        return {"prompt": unmarked(marked), "prompt_token_ids": self._control.encode(marked)}
+        text = unmarked(marked)
+        if self._context is not None:
+            self._tokenizer.refuse_far_too_long(text, self._context)
+        return {"prompt": text, "prompt_token_ids": self._control.encode(marked)}
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         return unmarked(self._render_marked(messages, variables))

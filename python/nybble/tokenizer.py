@@ -14,6 +14,7 @@ from nybble.files import read_json, read_text
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_PARTIAL_CHARACTER = 3  # In bytes, and so at most in tokens.
+_SLICE_CHARACTERS = 1 << 17
 # Byte-level vocabularies spell the unprintable bytes, in order, as the characters from U+0100 on.
 _BYTE_OF_STAND_IN = dict(enumerate([*range(33), *range(127, 161), 173], start=256))
 
@@ -67,6 +68,16 @@ class Tokenizer:
         bos = self.special_id("bos_token")
         added_twice = ids[:2] == [bos, bos] and encoding.special_tokens_mask[:2] == [1, 0]
         return ids[1:] if added_twice else ids
+
+    def refuse_far_too_long(self, text: str, context: int) -> None:
+        """Reads a long text slice by slice, and only as far as needed to see that it cannot fit."""
+        count = 0
+        for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+            count += len(self.encode(text[end - _SLICE_CHARACTERS : end]))
+            if count > 2 * context:  # Far more than cutting the text can have added.
+                raise Error(
+                    f"prompt: its {len(text)} characters do not fit the context of {context}"
+                )
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         shown = [token for token in ids if not (skip_special_tokens and token in self._skipped)]

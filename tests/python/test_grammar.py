@@ -1,11 +1,12 @@
 """The grammars of whole replies, run by llguidance."""
 
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
 from fixtures.scripted import EOS, byte_tokenizer
 from nybble.replies.dialects import TOOL_PARSERS, Dialect
 from nybble.replies.grammar import Constraint, choice_rule, json_rule, regex_rule, write_grammar
+
+llguidance = pytest.importorskip("llguidance")
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 GOOD, BAD = '{"n": 2}', '{"n": "2"}'
@@ -18,7 +19,8 @@ def judge(dialect, constraint, prompt="", *, markers_are_tokens=True):
     source.add_special_tokens(markers)
     tokens = {marker: source.token_to_id(marker) for marker in markers}
     grammar = write_grammar(dialect, prompt, constraint, tokens)
-    start = LLMatcher(LLTokenizer(source.to_str(), eos_token=EOS), grammar, log_level=0)
+    vocabulary = llguidance.LLTokenizer(source.to_str(), eos_token=EOS)
+    start = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
     assert not start.is_error(), start.get_error()
 
     def accepts(reply):

@@ -3,16 +3,17 @@
 import json
 import re
 
-import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from fixtures.command import error_of, output_of, report_of
 from fixtures.scripted import ANSWER, BOS, END_OF_TURN, VOCABULARY
 from fixtures.server import CONTEXT, events_of, serving, write_served_model
 from nybble.server import limits
+
+openai = pytest.importorskip("openai")
+streaming = pytest.importorskip("openai.lib.streaming.chat")
 
 # The client warns of /v1/completions, which evaluation harnesses need.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -109,7 +110,7 @@ def test_reasoning_and_calls_are_split_off(client):
     whole = client.chat.completions.create(model="m", messages=asking("@"), tools=tools)
     with client.chat.completions.stream(model="m", messages=asking("@"), tools=[]) as stream:
         assert "<tool_call>" in stream.get_final_completion().choices[0].message.content
-    state = ChatCompletionStreamState()
+    state = streaming.ChatCompletionStreamState()
     for chunk in client.chat.completions.create(
         model="m", messages=asking("@"), tools=tools, stream=True
     ):
@@ -201,6 +202,7 @@ def with_schema(schema):
         ({"messages": asking([{"type": "image_url"}])}, "only text content is implemented"),
         ({"messages": asking("\ud800")}, "not valid Unicode"),
         ({"messages": asking("x" * CONTEXT)}, f"context of {CONTEXT}"),
+        ({"messages": asking("x" * 4_000_000)}, f"characters do not fit the context of {CONTEXT}"),
         ({"temperature": "1"}, "temperature: expected a number"),
         ({"temperature": 10**400}, "temperature"),
         ({"top_p": 2}, "top_p"),

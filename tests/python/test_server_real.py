@@ -3,13 +3,14 @@
 import json
 from typing import Literal
 
-import openai
-import pydantic
 import pytest
-from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from fixtures.published import MODEL, download
 from fixtures.server import serving
+
+openai = pytest.importorskip("openai")
+pydantic = pytest.importorskip("pydantic")
+streaming = pytest.importorskip("openai.lib.streaming.chat")
 
 CAPITAL = {"model": "m", "messages": [{"role": "user", "content": "What is France's capital?"}]}
 
@@ -44,7 +45,7 @@ def test_an_answer_is_parsed_into_its_class(client):
 def test_a_streamed_call_can_be_answered(client):
     tools = [openai.pydantic_function_tool(Place, name="show_map")]
     request = CAPITAL | {"tools": tools, "temperature": 0, "parallel_tool_calls": False}
-    state = ChatCompletionStreamState()
+    state = streaming.ChatCompletionStreamState()
     for chunk in client.chat.completions.create(**request, tool_choice="required", stream=True):
         state.handle_chunk(chunk)
     (choice,) = state.get_final_completion().choices

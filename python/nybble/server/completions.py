@@ -47,12 +47,7 @@ class CompletionView(View):
         given = _prompts(fields)
         choices = checks.integer("prompt: choices", len(given) * params.n, most=limits.CHOICES)
         special = fields.flag("add_special_tokens", default=True)
-        prompts = [
-            tokenizer.encode(prompt, add_special_tokens=special)
-            if isinstance(prompt, str)
-            else model.token_ids("prompt", prompt)
-            for prompt in given
-        ]
+        prompts = [model.prompt_ids(prompt, add_special_tokens=special) for prompt in given]
         matchers = None
         if rule := answer_rule(fields):
             plain = Dialect(thinks=False, calls=None)

@@ -40,6 +40,7 @@ class ServedModel:
         self.root = root
         self.names = list(names) or [root]
         self.tokenizer = llm.tokenizer
+        self.context: int = llm.info["max_context"]
         self.grammars = Grammars(llm)
         self.template_variables = settings.variables
         self.template_source = settings.template or find_template(self.tokenizer)
@@ -47,7 +48,7 @@ class ServedModel:
         for for_tools in (False, True):
             if source := settings.template or find_template(self.tokenizer, for_tools=for_tools):
                 dialect = settings.dialect(source)
-                template = ChatTemplate(self.tokenizer, source)
+                template = ChatTemplate(self.tokenizer, source, context=self.context)
                 self._chats[for_tools] = Chat(template, dialect, History(source, dialect))
 
     def chat(self, *, for_tools: bool = False) -> Chat:
@@ -57,6 +58,12 @@ class ServedModel:
                 " server with --chat-template"
             )
         return self._chats[for_tools]
+
+    def prompt_ids(self, prompt: Any, *, add_special_tokens: bool) -> list[int]:
+        if not isinstance(prompt, str):
+            return self.token_ids("prompt", prompt)
+        self.tokenizer.refuse_far_too_long(prompt, self.context)
+        return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
     def token_ids(self, name: str, values: list[Any]) -> list[int]:
         return checks.integers(name, values, most=self.llm.info["vocabulary"] - 1)

@@ -106,7 +106,7 @@ class Routes:
         spelled = fields.flag("return_token_strs")
         return {
             "count": len(ids),
-            "max_model_len": self._model.llm.info["max_context"],
+            "max_model_len": self._model.context,
             "tokens": ids,
             "token_strs": [tokenizer.backend.id_to_token(i) for i in ids] if spelled else None,
         }
@@ -121,7 +121,7 @@ class Routes:
             "created": self._started,
             "owned_by": "nybble",
             "root": self._model.root,
-            "max_model_len": self._model.llm.info["max_context"],
+            "max_model_len": self._model.context,
         }
         cards = [{"id": name} | card for name in self._model.names]
         return web.json_response({"object": "list", "data": cards})
