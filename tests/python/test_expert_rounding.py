@@ -2,15 +2,13 @@
 
 import json
 
-import ml_dtypes
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import nybble
-from fixtures.dequantize import dequantized_model
-from fixtures.models import LOGITS_TOLERANCE, logits_of, save_tiny_model, token_ids
+from fixtures.dequantize import dequantized_model, round_to_nvfp4
+from fixtures.models import LOGITS_TOLERANCE, logits_of, save_tiny_model, token_ids, usual_error
 
 IDS = token_ids(60)
 EXPERTS = "model.layers.0.mlp.experts"
@@ -41,16 +39,6 @@ def write_model(folder, fifth_scale="calibrated"):
     return folder
 
 
-def round_to_nvfp4(x, amax):
-    """With no `amax`, each row takes its own."""
-    blocks = x.numpy().reshape(len(x), -1, 16)
-    unit = np.float32(amax or abs(blocks).max((1, 2), keepdims=True)) / 2688
-    scales = np.clip(abs(blocks).max(-1, keepdims=True) / (6 * unit), 2**-9, 448)
-    steps = scales.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * unit
-    codes = np.clip(blocks / steps, -6, 6).astype(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    return torch.from_numpy(codes * steps).view_as(x)
-
-
 def rounded_logits(folder, input_amax, inner_amax):
     model = dequantized_model(folder)
     stacks = model.get_submodule(EXPERTS)
@@ -66,12 +54,6 @@ def rounded_logits(folder, input_amax, inner_amax):
 
     stacks.forward = forward
     return logits_of(model, IDS)
-
-
-def usual_error(found, expected):
-    """The median over the tokens, since any rounding may tip a few to another code or expert."""
-    assert np.isfinite(found).all()
-    return np.median(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
 
 
 def assert_rounded(folder, device, input_amax, inner_amax):

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import nybble
-from fixtures.dequantize import dequantized_model
+from fixtures.dequantize import dequantized_model, round_to_nvfp4
 from fixtures.exporters import (
     edit_json,
     edit_tensors,
@@ -14,6 +14,7 @@ from fixtures.exporters import (
     export_modelopt,
     export_openai_mxfp4,
     modelopt_recipe,
+    modelopt_rules,
 )
 from fixtures.models import (
     LONG_IDS,
@@ -23,8 +24,10 @@ from fixtures.models import (
     relative_error,
     save_tiny_model,
     tiny_model,
+    usual_error,
 )
 
+NVFP4 = "NVFP4_DEFAULT_CFG"
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 500.0,
@@ -81,7 +84,7 @@ EXPORTERS = {
     "openai-mxfp4": export_openai_mxfp4,
     "block-fp8": export_block_fp8,
     "modelopt-nvfp4": lambda folder, family, **fields: export_modelopt(
-        folder, family, modelopt_recipe("NVFP4_DEFAULT_CFG"), **fields
+        folder, family, modelopt_recipe(NVFP4), **fields
     ),
     "modelopt-fp8": lambda folder, family, **fields: export_modelopt(
         folder, family, modelopt_recipe("FP8_DEFAULT_CFG"), **fields
@@ -278,3 +281,32 @@ def test_the_latent_cache_holds_one_vector_a_token(dtype, element_bytes, device,
     full = logits_of(model, LONG_IDS)
     rounded = logits_of(model, LONG_IDS, cache=Fp8Cache((1, 1)))
     assert relative_error(llm.logits(LONG_IDS), full) < 1.25 * relative_error(rounded, full)
+
+
+@pytest.mark.parametrize("cache", ["bf16", "fp8"])
+def test_attention_rounds_its_output_with_and_without_rotation(cache, device, tmp_path):
+    amax = {0: 0.8, 1: 0.4}  # Low enough to clip. Layer 1 has no rotation.
+    names = {layer: f"model.layers.{layer}.self_attn.o_proj" for layer in amax}
+    rules = [{"quantizer_name": "*", "enable": False}, *modelopt_rules(NVFP4, "*o_proj")]
+    export_modelopt(
+        tmp_path, "llama4_text", modelopt_recipe(NVFP4, *rules), **FIELDS["llama4_text"]
+    )
+    scales = {f"{names[i]}.input_scale": torch.tensor(amax[i] / 2688) for i in amax}
+    edit_tensors(tmp_path, lambda tensors: tensors.update(scales))
+
+    def reference(rounded_layers):
+        model = dequantized_model(tmp_path)
+        for i in rounded_layers:
+            model.get_submodule(names[i]).register_forward_pre_hook(
+                lambda _, inputs, i=i: round_to_nvfp4(inputs[0][0], amax[i])[None]
+            )
+        return logits_of(model, LONG_IDS, cache=Fp8Cache((1, 1)) if cache == "fp8" else None)
+
+    llm = load(tmp_path, device, activations="checkpoint", kv_cache_dtype=cache)
+    assert "quantize" not in [op["op"] for op in llm.explain()["ops"]]
+    full, expected = logits_of(dequantized_model(tmp_path), LONG_IDS), reference([0, 1])
+    for chunk_tokens in (0, 1):
+        found = llm.logits(LONG_IDS, chunk_tokens=chunk_tokens)
+        assert usual_error(found, full) < 1.25 * usual_error(expected, full)
+        for layer in amax:
+            assert usual_error(found, expected) < usual_error(found, reference([layer]))

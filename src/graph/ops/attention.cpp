@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/numeric.h"
+#include "formats/quantize.h"
 #include "formats/scalars.h"
 #include "graph/ops/definitions.h"
 
@@ -29,6 +30,8 @@ void check_attributes(const AttentionOp& op) {
   require(!op.keys_are_values || op.key_scale == op.value_scale,
           "expected one scale for keys that are values, found {} and {}", op.key_scale,
           op.value_scale);
+  require(!op.rounds_output() || op.can_round_output(),
+          "output_format: expected calibrated nvfp4 or fp8, on separate values in blocks of 16");
   check_epsilon(op.norm_epsilon);
 }
 
@@ -173,6 +176,9 @@ void reference(const ReferenceArgs& args) {
     for (int32_t head = 0; head < op.heads && !attention.is_padding(row); ++head) {
       attention.attend(row, head, args.output() + (row * op.heads + head) * op.head_size);
     }
+    if (!op.rounds_output()) continue;
+    const auto width = static_cast<size_t>(args.outputs[0].shape[1]);
+    fake_quantize_row(op.output_format, {args.output() + row * width, width}, op.output_amax);
   }
 }
 

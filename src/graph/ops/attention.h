@@ -5,6 +5,7 @@
 
 #include "core/numeric.h"
 #include "graph/ops/rope.h"
+#include "nybble/format.h"
 
 namespace nybble {
 
@@ -49,12 +50,21 @@ struct AttentionOp {
   float temperature_slope = 0;
   float norm_epsilon = 1e-6F;
   RopeOp rope;
+  // Unless the format is fp32, a QuantizeOp with these settings rounds the output.
+  Format output_format = Format::fp32;
+  float output_amax = 0;
 
   // The heads that a token has in the cache, and the bytes of one of their elements.
   constexpr int32_t cached_heads() const { return keys_are_values ? kv_heads : 2 * kv_heads; }
   constexpr int32_t cached_bytes() const { return fp8_cache ? 1 : 2; }
   constexpr int64_t page_bytes() const {
     return kPageTokens * cached_heads() * head_size * cached_bytes();
+  }
+  constexpr bool rounds_output() const { return output_format != Format::fp32; }
+  // Heads are finished apart, so no scale may depend on more than a block of one.
+  constexpr bool can_round_output() const {
+    return (output_format == Format::nvfp4 || output_format == Format::fp8) && output_amax > 0 &&
+           head_size % 16 == 0 && !keys_are_values;
   }
   constexpr int32_t first_visible(int32_t position) const {
     const int32_t in_window = window == 0 || position < window ? 0 : position + 1 - window;
@@ -77,6 +87,8 @@ struct AttentionOp {
     field("temperature_slope", temperature_slope);
     field("norm_epsilon", norm_epsilon);
     rope.visit(field);
+    field("output_format", output_format);
+    field("output_amax", output_amax);
   }
 };
 

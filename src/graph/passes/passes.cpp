@@ -4,8 +4,8 @@ namespace nybble {
 
 void run_passes(Graph& graph, DType compute_dtype) {
   remove_dead_code(graph);
-  for (const auto fuse : {fold_attention_prologue, fuse_concat_of_linears, fuse_linear_activation,
-                          fuse_residual_norm}) {
+  for (const auto fuse : {fold_attention_prologue, fuse_attention_output, fuse_concat_of_linears,
+                          fuse_linear_activation, fuse_residual_norm}) {
     fuse(graph);
     remove_dead_code(graph);
   }

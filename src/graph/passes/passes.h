@@ -11,6 +11,9 @@ namespace nybble {
 // attention's prologue.
 void fold_attention_prologue(Graph& graph);
 
+// A quantize of attention's output becomes part of attention, whatever its variant.
+void fuse_attention_output(Graph& graph);
+
 // A concat of linears on one input becomes one linear.
 void fuse_concat_of_linears(Graph& graph);
 

@@ -207,6 +207,17 @@ void add_variants(Cases& cases, DType dtype) {
   warming.temperature_slope = 0.3F;
   add(cases, dtype, {.name = "a temperature", .op = warming});
 
+  // A window of 1 passes the values through exactly, so that no rounding tips the other way.
+  const Scenario few_and_many{{.rows = {1}}, {.rows = {150}, .padding = 1}};
+  for (const Format format : {Format::nvfp4, Format::fp8}) {
+    for (AttentionOp op : {shape(6, 2, 48, 1), shape(3, 3, 128, 1)}) {
+      op.output_format = format;
+      op.output_amax = 2.5F;
+      add(cases, dtype,
+          {.name = text("output in {}", to_string(format)), .op = op, .scenario = few_and_many});
+    }
+  }
+
   for (const int32_t head_size : {32, 72, 128, 256}) {
     add(cases, dtype,
         {.name = "FP8",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -102,6 +103,9 @@ TEST(Models, PublishedConfigsHaveTheirPublishedSizesOnEveryTarget) {
            Published{"Qwen3-8B", 8.19e9, "bf16"},
            Published{"Qwen3-30B-A3B-FP8", 30.5e9, "fp8-block"},
            Published{"Qwen3-30B-A3B-NVFP4", 30.5e9, "nvfp4"},
+           Published{"Qwen3-VL-8B-Instruct", 8.19e9, "bf16"},
+           Published{"gpt-oss-20b", 20.91e9, "mxfp4"},
+           Published{"gpt-oss-120b", 116.83e9, "mxfp4"},
        }) {
     for (const char* target : {"cpu", "h100"}) {
       SCOPED_TRACE(std::string(name) + " on " + target);
@@ -115,6 +119,23 @@ TEST(Models, PublishedConfigsHaveTheirPublishedSizesOnEveryTarget) {
       }
     }
   }
+}
+
+TEST(Models, EveryPublishedConfigIsPlannedOrRefusedByItsArchitecture) {
+  const char* data = std::getenv("NYBBLE_TEST_DATA");
+  if (data == nullptr) GTEST_SKIP() << "NYBBLE_TEST_DATA is not set";
+  const test::Warnings warnings;
+  const std::filesystem::path configs = std::filesystem::path(data) / "model-configs";
+  const auto explain = [](const std::string& folder) {
+    return explain_model(folder, {}, 1, "h100");
+  };
+  for (const auto& entry : std::filesystem::directory_iterator(configs)) {
+    if (!entry.is_directory() || entry.path().filename().string().starts_with("gemma")) continue;
+    EXPECT_EQ(std::ranges::count(explain(entry.path()).step.ops, "rope", &OpReport::op), 0)
+        << entry;
+  }
+  EXPECT_REFUSED(explain(configs / "gemma-4-26B-A4B"), "architectures", "Gemma4");
+  EXPECT_EQ(explain(configs / "DeepSeek-V3").kv_bytes_per_token, 61 * (512 + 64) * 2);
 }
 
 }  // namespace

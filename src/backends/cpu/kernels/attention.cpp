@@ -11,6 +11,7 @@
 #include "backends/cpu/kernels/rotation.h"
 #include "backends/cpu/team.h"
 #include "core/error.h"
+#include "formats/quantize.h"
 #include "formats/scalars.h"
 
 namespace nybble::cpu {
@@ -230,6 +231,8 @@ class Step {
       total /= op_.value_scale;
 #pragma omp simd
       for (int64_t i = 0; i < size; ++i) y[i] /= total;
+      if (op_.rounds_output())
+        fake_quantize_row(op_.output_format, std::span(y, size), op_.output_amax);
     }
   }
 

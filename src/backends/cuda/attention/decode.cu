@@ -68,11 +68,13 @@ struct Partial {
     total += share * part.total;
   }
 
-  // A padding row has met no keys, and gives zeros.
-  NYBBLE_DEVICE void finish(float value_scale, Bf16* to) const {
-    const float scale = total == 0 ? 0 : __fdividef(value_scale, total);
-    *reinterpret_cast<uint2*>(to) = {pack_bf16(sum.x * scale, sum.y * scale),
-                                     pack_bf16(sum.z * scale, sum.w * scale)};
+  // A padding row has met no keys, and gives zeros. `lane_distance` is `round_output`'s.
+  NYBBLE_DEVICE uint2 finish(const AttentionOp& op, int lane_distance) const {
+    const float scale = total == 0 ? 0 : __fdividef(op.value_scale, total);
+    uint32_t pairs[] = {pack_bf16(sum.x * scale, sum.y * scale),
+                        pack_bf16(sum.z * scale, sum.w * scale)};
+    round_output(op, pairs, lane_distance);
+    return {pairs[0], pairs[1]};
   }
 };
 
@@ -99,8 +101,8 @@ struct Task {
   NYBBLE_DEVICE void write(const Arguments& args, const Partial& result, int index,
                            int column) const {
     if (args.splits == 1) {
-      result.finish(args.op.value_scale,
-                    args.output + args.output_offset(row, head(index)) + column);
+      *reinterpret_cast<uint2*>(args.output + args.output_offset(row, head(index)) + column) =
+          result.finish(args.op, 1);
     } else {
       result.store(args.partials + args.partial_offset(row, head(index), split), column,
                    args.op.head_size);
@@ -262,6 +264,7 @@ __global__ __launch_bounds__(kThreads) void latent_kernel(const __grid_constant_
   const Tile<kLatentColumns> queries{shared};
   const Tile<kLatentColumns> keys = queries.from_row(kMmaRows);
   const int first_column = warp_index() * kWarpColumns;
+  __builtin_assume(!args.op.rounds_output());  // The op refuses that; this drops its code.
 
   let_next_kernel_start();
   const Task task(args);
@@ -338,9 +341,10 @@ __global__ __launch_bounds__(kMostMergeThreads) void merge_kernel(
     }
     result = Partial::merge(parts);
   }
-  result = result.merge_lanes(lanes);
-  if (splits > 0 && first_split == 0)
-    result.finish(args.op.value_scale, args.output + args.output_offset(0, head) + column);
+  const uint2 columns = result.merge_lanes(lanes).finish(args.op, lanes);
+  if (splits > 0 && first_split == 0) {
+    *reinterpret_cast<uint2*>(args.output + args.output_offset(0, head) + column) = columns;
+  }
 }
 
 void launch_splits(void (*kernel)(Arguments), Tiling tiling, const Arguments& args, Stream stream) {

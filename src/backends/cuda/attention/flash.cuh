@@ -4,6 +4,7 @@
 // and a warp's running softmax on the tensor cores.
 
 #include "backends/cuda/attention/arguments.cuh"
+#include "formats/block_codec.h"
 
 namespace nybble::cuda::attention {
 
@@ -150,6 +151,31 @@ class KeyRing {
   int page_id_ = 0;
   uint32_t taken_ = 0;
 };
+
+// Rounds pairs of the output, as the op asks. The lanes that share a block of 16 columns lie
+// `distance` apart in an aligned run, all of which calls this.
+template <int kPairs>
+NYBBLE_DEVICE void round_output(const AttentionOp& op, uint32_t (&pairs)[kPairs], int distance) {
+  if (!op.rounds_output()) return;
+  const int run = 8 / kPairs * distance;
+  const uint32_t lanes = kAllLanes >> (kWarpThreads - run) << (lane_index() & -run);
+  float amax = 0;
+#pragma unroll
+  for (const uint32_t pair : pairs) {
+    amax = fmaxf(amax, fmaxf(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
+  }
+  for (; distance < run; distance *= 2) amax = fmaxf(amax, __shfl_xor_sync(lanes, amax, distance));
+  const auto round_as = [&]<Format kFormat>() {
+    const float step = fake_quantize_step(kFormat, amax, op.output_amax);
+#pragma unroll
+    for (uint32_t& pair : pairs) {
+      pair = pack_bf16(fake_quantize(kFormat, low_bf16(pair), step),
+                       fake_quantize(kFormat, high_bf16(pair), step));
+    }
+  };
+  if (op.output_format == Format::nvfp4) return round_as.template operator()<Format::nvfp4>();
+  round_as.template operator()<Format::fp8>();
+}
 
 // Stands for the largest of no scores. It is finite, so that subtracting it never gives NaN.
 constexpr float kNoScore = -1e30F;

@@ -83,13 +83,21 @@ NYBBLE_DEVICE void write_result(const QueryTile& tile, int first_index,
       *reinterpret_cast<uint32_t*>(own + 8 * octet + softmax.first_column()) =
           pack_bf16(sum.x * scale, sum.y * scale);
     }
-    __syncwarp();
+  }
+  __syncwarp();
+#pragma unroll 1
+  for (int lane_row = 0; lane_row < softmax.kLaneRows; ++lane_row) {
     const int index = first_index + softmax.row_of(lane_row);
-    if (index >= tile.queries.size()) continue;
+    if (index >= tile.queries.size()) return;
+    const Bf16* own = scratch.row(softmax.row_of(lane_row));
     Bf16* to = tile.in_output(index);
+#pragma unroll 1
     for (int column = lane_index() % softmax.kRowLanes * kChunk; column < tile.args.op.head_size;
          column += softmax.kRowLanes * kChunk) {
-      *reinterpret_cast<uint4*>(to + column) = *reinterpret_cast<const uint4*>(own + column);
+      const uint4 chunk = *reinterpret_cast<const uint4*>(own + column);
+      uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+      round_output(tile.args.op, pairs, 1);
+      *reinterpret_cast<uint4*>(to + column) = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
   }
 }

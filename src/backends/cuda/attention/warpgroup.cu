@@ -243,6 +243,7 @@ NYBBLE_DEVICE void consume(const Arguments& args, const QueryTile& tile, int war
   pin(softmax.sums[0]);
   ring.release(value_stage);
   write_result(tile, first_index, softmax, scratch.from_row(first_index));
+  __syncwarp();
 }
 
 template <int kColumns>
