@@ -13,8 +13,6 @@ from safetensors.numpy import load_file
 import nybble
 from fixtures.dequantize import dequantized_model
 from fixtures.exporters import (
-    edit_json,
-    edit_tensors,
     export_block_fp8,
     export_compressed_tensors,
     export_modelopt,
@@ -25,6 +23,8 @@ from fixtures.models import (
     FAMILIES,
     LOGITS_TOLERANCE,
     clearly_routed_ids,
+    edit_json,
+    edit_tensors,
     logits_of,
     reference_logits,
     relative_error,

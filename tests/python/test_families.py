@@ -1,75 +1,25 @@
-"""gpt-oss, Llama 4, DeepSeek, Granite and multimodal checkpoints, in their published layouts."""
+"""gpt-oss, Llama 4, DeepSeek, Granite and multimodal checkpoints; the FP8 KV cache."""
+
+import json
 
 import pytest
 import torch
 import transformers
 
 import nybble
-from fixtures.dequantize import dequantized_model, round_to_nvfp4
-from fixtures.exporters import (
-    edit_json,
-    edit_tensors,
-    export_block_fp8,
-    export_compressed_tensors,
-    export_modelopt,
-    export_openai_mxfp4,
-    modelopt_recipe,
-    modelopt_rules,
-)
+from fixtures.families import FIELDS, YARN, Fp8Cache
 from fixtures.models import (
     LONG_IDS,
     assert_prefill_and_decode_match,
+    edit_json,
+    edit_tensors,
     logits_of,
     reference_logits,
     relative_error,
     save_tiny_model,
     tiny_model,
-    usual_error,
 )
 
-NVFP4 = "NVFP4_DEFAULT_CFG"
-YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 500.0,
-    "factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
-DEEPSEEK = {
-    "num_key_value_heads": 4,
-    "head_dim": 16,
-    "kv_lora_rank": 144,
-    "qk_rope_head_dim": 16,
-    "qk_nope_head_dim": 32,
-    "v_head_dim": 48,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 8,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 64,
-    "routed_scaling_factor": 1.5,
-    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
-}
-FIELDS = {
-    "gpt_oss": EXPERTS | {"sliding_window": 20, "rope_parameters": YARN | {"truncate": False}},
-    "llama4_text": EXPERTS
-    | {
-        "num_experts_per_tok": 1,
-        "intermediate_size_mlp": 160,
-        "attention_chunk_size": 48,
-        "no_rope_layer_interval": 2,
-        "floor_scale": 16,
-        "attn_scale": 0.3,
-    },
-    "deepseek_v3": DEEPSEEK | {"q_lora_rank": 96, "n_group": 4, "topk_group": 2},
-    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None, "n_shared_experts": 2},
-    "granitemoe": EXPERTS
-    | {
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.1,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 6.0,
-    },
-}
 VARIANTS = {family: (family, {}) for family in FIELDS} | {
     "llama4-dense-layer": ("llama4_text", {"interleave_moe_layer_step": 2, "use_qk_norm": False}),
     "llama4-rope-gain": ("llama4_text", {"rope_parameters": YARN}),
@@ -79,16 +29,6 @@ VARIANTS = {family: (family, {}) for family in FIELDS} | {
         {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 1},
     ),
     "deepseek-published-heads": ("deepseek_v2", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
-}
-EXPORTERS = {
-    "openai-mxfp4": export_openai_mxfp4,
-    "block-fp8": export_block_fp8,
-    "modelopt-nvfp4": lambda folder, family, **fields: export_modelopt(
-        folder, family, modelopt_recipe(NVFP4), **fields
-    ),
-    "modelopt-fp8": lambda folder, family, **fields: export_modelopt(
-        folder, family, modelopt_recipe("FP8_DEFAULT_CFG"), **fields
-    ),
 }
 
 
@@ -121,24 +61,6 @@ def test_logits_match_transformers(variant, device, tmp_path):
     family, fields = VARIANTS[variant]
     expected = reference_logits(save(tmp_path, family, **fields), LONG_IDS)
     assert_prefill_and_decode_match(load(tmp_path, device), expected)
-
-
-@pytest.mark.parametrize(
-    ("family", "exporter"),
-    [
-        ("gpt_oss", "openai-mxfp4"),
-        ("gpt_oss", "modelopt-nvfp4"),
-        ("llama4_text", "modelopt-nvfp4"),
-        ("llama4_text", "modelopt-fp8"),
-        ("deepseek_v3", "block-fp8"),
-        ("deepseek_v3", "modelopt-nvfp4"),
-    ],
-)
-def test_quantized_layouts_match_their_dequantized_weights(family, exporter, device, tmp_path):
-    EXPORTERS[exporter](tmp_path, family, **FIELDS[family])
-    llm = load(tmp_path, device)
-    assert exporter.split("-")[1] in " ".join(entry["format"] for entry in llm.explain()["formats"])
-    assert_prefill_and_decode_match(llm, logits_of(dequantized_model(tmp_path), LONG_IDS))
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
@@ -206,34 +128,19 @@ def test_settings_that_are_not_implemented_are_refused(family, field, value, tmp
         load(tmp_path, "cpu")
 
 
-class Fp8Cache(transformers.DynamicCache):
-    def __init__(self, scales):
-        super().__init__()
-        self.scales = scales
-
-    def update(self, keys, values, *args, **kwargs):
-        rounded = [
-            (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-            for x, scale in zip((keys, values), self.scales, strict=True)
-        ]
-        return super().update(*rounded, *args, **kwargs)
-
-
-def with_kv_scales(folder, family="qwen3", **scales):
-    """An FP8 checkpoint that declares an FP8 cache, and stores these scales in each layer."""
-
-    def store(tensors):
-        for layer in range(2):
-            for which, scale in scales.items():
-                name = f"model.layers.{layer}.self_attn.{which}_scale"
-                tensors[name] = torch.tensor(scale)
-
-    export_compressed_tensors(folder, family, "FP8_DYNAMIC", **FIELDS.get(family, {}))
-    model = dequantized_model(folder)
-    edit_tensors(folder, store)
-    scheme = {"kv_cache_scheme": {"type": "float", "num_bits": 8}}
-    edit_json(folder / "config.json", lambda config: config["quantization_config"].update(scheme))
-    return model
+def with_kv_scales(folder, **scales):
+    """A checkpoint that declares an FP8 cache, and stores these scales in each layer."""
+    model = tiny_model("qwen3")
+    model.save_pretrained(folder)
+    stored = {
+        f"model.layers.{layer}.self_attn.{which}_proj.{which}_scale": torch.tensor(scale)
+        for layer in range(2)
+        for which, scale in scales.items()
+    }
+    edit_tensors(folder, lambda tensors: tensors.update(stored))
+    declared = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(declared))
+    return model.float()
 
 
 @pytest.mark.parametrize(
@@ -268,7 +175,7 @@ def test_the_fp8_cache_uses_the_stored_scales(
 @pytest.mark.parametrize("scale", [float("nan"), float("inf"), [0.05, 0.06]])
 def test_unusable_kv_scales_are_refused(scale, tmp_path):
     with_kv_scales(tmp_path, k=scale, v=0.08)
-    with pytest.raises(nybble.Error, match=r"layers\.0\.self_attn\.k_scale"):
+    with pytest.raises(nybble.Error, match=r"layers\.0\.self_attn\.k_proj\.k_scale"):
         load(tmp_path, "cpu")
 
 
@@ -281,32 +188,3 @@ def test_the_latent_cache_holds_one_vector_a_token(dtype, element_bytes, device,
     full = logits_of(model, LONG_IDS)
     rounded = logits_of(model, LONG_IDS, cache=Fp8Cache((1, 1)))
     assert relative_error(llm.logits(LONG_IDS), full) < 1.25 * relative_error(rounded, full)
-
-
-@pytest.mark.parametrize("cache", ["bf16", "fp8"])
-def test_attention_rounds_its_output_with_and_without_rotation(cache, device, tmp_path):
-    amax = {0: 0.8, 1: 0.4}  # Low enough to clip. Layer 1 has no rotation.
-    names = {layer: f"model.layers.{layer}.self_attn.o_proj" for layer in amax}
-    rules = [{"quantizer_name": "*", "enable": False}, *modelopt_rules(NVFP4, "*o_proj")]
-    export_modelopt(
-        tmp_path, "llama4_text", modelopt_recipe(NVFP4, *rules), **FIELDS["llama4_text"]
-    )
-    scales = {f"{names[i]}.input_scale": torch.tensor(amax[i] / 2688) for i in amax}
-    edit_tensors(tmp_path, lambda tensors: tensors.update(scales))
-
-    def reference(rounded_layers):
-        model = dequantized_model(tmp_path)
-        for i in rounded_layers:
-            model.get_submodule(names[i]).register_forward_pre_hook(
-                lambda _, inputs, i=i: round_to_nvfp4(inputs[0][0], amax[i])[None]
-            )
-        return logits_of(model, LONG_IDS, cache=Fp8Cache((1, 1)) if cache == "fp8" else None)
-
-    llm = load(tmp_path, device, activations="checkpoint", kv_cache_dtype=cache)
-    assert "quantize" not in [op["op"] for op in llm.explain()["ops"]]
-    full, expected = logits_of(dequantized_model(tmp_path), LONG_IDS), reference([0, 1])
-    for chunk_tokens in (0, 1):
-        found = llm.logits(LONG_IDS, chunk_tokens=chunk_tokens)
-        assert usual_error(found, full) < 1.25 * usual_error(expected, full)
-        for layer in amax:
-            assert usual_error(found, expected) < usual_error(found, reference([layer]))

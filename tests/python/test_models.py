@@ -1,17 +1,18 @@
 """Each family and config variant against transformers, on tiny random models."""
 
-import json
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import nybble
 from fixtures.models import (
     FAMILIES,
     LONG_IDS,
     assert_prefill_and_decode_match,
+    edit_json,
+    edit_tensors,
     logits_of,
     reference_logits,
     save_tiny_model,
@@ -63,19 +64,6 @@ def load(folder, device, **options):
     return nybble.LLM(folder, device=device, activations="full", **options)
 
 
-def edit_config(folder, edit):
-    config = json.loads((folder / "config.json").read_text())
-    edit(config)
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def edit_weights(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(variant, device, tmp_path):
     family, fields = VARIANTS[variant]
@@ -96,7 +84,7 @@ def test_configs_from_before_transformers_5_mean_the_same(variant, device, tmp_p
 
     family, fields = VARIANTS[variant]
     expected = reference_logits(save_tiny_model(tmp_path, family, **fields), LONG_IDS)
-    edit_config(tmp_path, make_old)
+    edit_json(tmp_path / "config.json", make_old)
     assert_prefill_and_decode_match(load(tmp_path, device), expected)
 
 
@@ -116,7 +104,7 @@ def test_quantizing_at_load_changes_only_the_projections(format, device, tmp_pat
                 tensors[name] = torch.as_tensor(nybble.quantize(tensor, format).dequantize())
 
     llm = load(save_tiny_model(tmp_path, "qwen3_moe"), device, quantize=format)
-    edit_weights(tmp_path, round_projections)
+    edit_tensors(tmp_path, round_projections)
     assert_prefill_and_decode_match(llm, reference_logits(tmp_path, LONG_IDS))
 
 
@@ -140,7 +128,7 @@ def test_non_finite_logits_fail_that_request_alone(device, tmp_path):
         tensors["model.embed_tokens.weight"][7, 0] = 1
         tensors["model.layers.0.input_layernorm.weight"][0] = 3e38
 
-    edit_weights(save_tiny_model(tmp_path, "llama"), overflow_on_token_7)
+    edit_tensors(save_tiny_model(tmp_path, "llama"), overflow_on_token_7)
     llm = load(tmp_path, device)
     params = nybble.SamplingParams(temperature=0, max_tokens=8, stop_token_ids=[7])
     alone = llm.generate([3, 4], params)[0].outputs[0].token_ids
@@ -155,7 +143,10 @@ def test_non_finite_logits_fail_that_request_alone(device, tmp_path):
 
 
 def test_a_tensor_that_contradicts_the_config_is_named(tmp_path):
-    edit_config(save_tiny_model(tmp_path, "llama"), lambda c: c.update(intermediate_size=512))
+    edit_json(
+        save_tiny_model(tmp_path, "llama") / "config.json",
+        lambda c: c.update(intermediate_size=512),
+    )
     with pytest.raises(nybble.Error, match=r"layers\.0\.mlp\.gate_proj.*512.*256"):
         load(tmp_path, "cpu")
 
