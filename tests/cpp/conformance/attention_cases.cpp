@@ -110,6 +110,13 @@ AttentionOp shape(int32_t heads, int32_t kv_heads, int32_t head_size, int32_t wi
   return {.heads = heads, .kv_heads = kv_heads, .head_size = head_size, .window = window};
 }
 
+AttentionOp with_fp8_cache(AttentionOp op) {
+  op.fp8_cache = true;
+  op.key_scale = 0.05F;
+  op.value_scale = op.keys_are_values ? op.key_scale : 0.008F;  // A few values saturate.
+  return op;
+}
+
 void add_shapes(Cases& cases, DType dtype) {
   for (const int32_t head_size : {32, 64, 72, 80, 96, 128, 256}) {
     add(cases, dtype, {.name = "mixed steps", .op = shape(4, 2, head_size)});
@@ -156,6 +163,12 @@ void add_scenarios(Cases& cases, DType dtype) {
        .norm = true,
        .frequencies = 64,
        .scenario = {{{1}}, {{1}}, {{61}}, {{1}}, {{1}}, {{200}}, {{1}}, {{1}}}});
+  for (const AttentionOp& op : {shape(64, 8, 64), with_fp8_cache(shape(64, 4, 80))}) {
+    add(cases, dtype,
+        {.name = op.fp8_cache ? "more tiles than processors, FP8" : "more tiles than processors",
+         .op = op,
+         .scenario = {{.rows = {170, 140, 0, 30}}}});
+  }
   add(cases, dtype,
       {.name = "a very long context",
        .op = shape(1, 1, 32),
@@ -183,13 +196,6 @@ void add_scenarios(Cases& cases, DType dtype) {
        .op = shape(4, 2, 32),
        .frequencies = 16,
        .scenario = {ragged, decode, decode}});
-}
-
-AttentionOp with_fp8_cache(AttentionOp op) {
-  op.fp8_cache = true;
-  op.key_scale = 0.05F;
-  op.value_scale = op.keys_are_values ? op.key_scale : 0.008F;  // A few values saturate.
-  return op;
 }
 
 void add_variants(Cases& cases, DType dtype) {

@@ -8,6 +8,20 @@
 
 namespace nybble::cuda::attention {
 
+// Turns the eight FP8 codes at the start of a chunk of shared memory into its eight bf16 values.
+NYBBLE_DEVICE void widen_chunk(void* chunk) {
+  // `bytes` moves two codes to the top of the halves. In bf16's fields they are 2^120 too small.
+  const auto widen = [](uint32_t codes, uint32_t bytes) {
+    const uint32_t pair = __byte_perm(codes, 0, bytes);
+    uint32_t values = (pair & 0x80008000) | (pair >> 4 & 0x07F007F0);
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(values) : "r"(0x7B807B80), "r"(0));
+    return values;
+  };
+  const uint2 codes = *static_cast<const uint2*>(chunk);
+  *static_cast<uint4*>(chunk) = {widen(codes.x, 0x1404), widen(codes.x, 0x3424),
+                                 widen(codes.y, 0x1404), widen(codes.y, 0x3424)};
+}
+
 // Rows of one head each, in shared memory.
 template <int kColumns>
 struct Tile {
@@ -68,12 +82,7 @@ struct Tile {
 
   // Each thread widens the codes that it copied itself, so no barrier need come first.
   NYBBLE_DEVICE void widen_codes() const {
-    for_own_chunks([&](int token, int column) {
-      Bf16* chunk = row(token) + column;
-      const uint2 codes = *reinterpret_cast<const uint2*>(chunk);
-      *reinterpret_cast<uint4*>(chunk) = {widen_pair(codes.x, 0x1404), widen_pair(codes.x, 0x3424),
-                                          widen_pair(codes.y, 0x1404), widen_pair(codes.y, 0x3424)};
-    });
+    for_own_chunks([&](int token, int column) { widen_chunk(row(token) + column); });
   }
 
  private:
@@ -85,14 +94,6 @@ struct Tile {
       const uint32_t chunk = step * kThreads + threadIdx.x;
       visit(chunk / kRowChunks, chunk % kRowChunks * kChunk);
     }
-  }
-
-  // `bytes` moves two codes to the top of the halves. In bf16's fields they are 2^120 too small.
-  NYBBLE_DEVICE static uint32_t widen_pair(uint32_t codes, uint32_t bytes) {
-    const uint32_t pair = __byte_perm(codes, 0, bytes);
-    uint32_t values = (pair & 0x80008000) | (pair >> 4 & 0x07F007F0);
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(values) : "r"(0x7B807B80), "r"(0));
-    return values;
   }
 };
 

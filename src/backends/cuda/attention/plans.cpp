@@ -126,7 +126,6 @@ PlanOrRejection plan_warpgroups(const Problem& problem) {
   const Device& device = problem.device;
   const WarpgroupTiling tiling = WarpgroupTiling::for_head(sizes.op.head_size);
   if (device.architecture != 90) return Rejection{"needs wgmma (sm_90)"};
-  if (sizes.op.fp8_cache) return Rejection{"takes only a bf16 cache"};
   if (sizes.op.head_size > tiling.columns) {
     return Rejection{text("takes head sizes up to {}, not {}", tiling.columns, sizes.op.head_size)};
   }

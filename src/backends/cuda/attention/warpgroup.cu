@@ -38,16 +38,6 @@ struct Ring {
   NYBBLE_DEVICE uint32_t full(int stage) const { return barriers + 16 * stage; }
   NYBBLE_DEVICE uint32_t empty(int stage) const { return full(stage) + 8; }
 
-  // The producer's part. `copy(address)` starts this thread's copies.
-  template <class Copy>
-  NYBBLE_DEVICE void fill(Copy copy) {
-    wait_for_phase(empty(position.stage), position.parity ^ 1);
-    copy(address(position.stage));
-    arrive_after_async_copies(full(position.stage));
-    position.advance(kTiling.stages());
-  }
-
-  // The consumers' part.
   NYBBLE_DEVICE int take() {
     const int stage = position.stage;
     wait_for_phase(full(stage), position.parity);
@@ -72,50 +62,114 @@ NYBBLE_DEVICE void for_own_tiles(const Arguments& args, Visit visit) {
   }
 }
 
-// In the consumers' order: the queries, and then the keys one step ahead of the values.
+// Each of its threads copies the same chunks of every stage.
 template <int kColumns>
-NYBBLE_DEVICE void produce(const Arguments& args, const QueryTile& tile, Ring<kColumns>& ring) {
-  const int own_row = threadIdx.x / (kThreads / kCopyRows);
-  const int own_column = threadIdx.x % (kThreads / kCopyRows) * kChunk;
-  const int head_size = args.op.head_size;
-  const auto copy_row = [&](uint32_t stage, int first_row, const Bf16* source, bool present) {
-#pragma unroll
-    for (int column = 0; column < kColumns; column += kSlabColumns) {
-      copy_async_16(stage + ring.offset(own_row, own_column) + ring.offset(first_row, column),
-                    source + own_column + column, present & (own_column + column < head_size));
-    }
-  };
-  ring.fill([&](uint32_t stage) {
+class Producer {
+ public:
+  NYBBLE_DEVICE Producer(const Arguments& args, const Ring<kColumns>& ring)
+      : args_(args), ring_(ring) {}
+
+  // In the consumers' order: the queries, and then the keys one step ahead of the values.
+  NYBBLE_DEVICE void copy(const QueryTile& tile) {
+    const uint32_t stage = claim();
 #pragma unroll 1
     for (int row = 0; row < kRows; row += kCopyRows) {
-      copy_row(stage, row, tile.in_output(row + own_row), row + own_row < tile.queries.size());
+      copy_row(stage + row * kRowBytes, tile.in_output(row + own_row()),
+               row + own_row() < tile.queries.size());
     }
-  });
+    publish(false);
 
-  const Range visible = args.visible(tile.positions());
-  const Stretches pages = tile.pages(kStepPages);
-  const auto fill_pages = [&](int first_page, bool values) {
-    const int first_id = args.page_id(tile.sequence, first_page);
-    const int second_id = args.page_id(tile.sequence, min(first_page + 1, pages.end - 1));
-    ring.fill([&](uint32_t stage) {
+    const Range visible = args_.visible(tile.positions());
+    const Stretches pages = tile.pages(kStepPages);
 #pragma unroll 1
-      for (int i = 0; i < kStepPages; ++i) {
-        const auto* page = reinterpret_cast<const Bf16*>(
-            args.cached(i == 0 ? first_id : second_id, tile.kv_head, values));
-#pragma unroll
-        for (int row = 0; row < kPage; row += kCopyRows) {
-          copy_row(stage + i * kPage * kRowBytes, row, page + (row + own_row) * head_size,
-                   visible.contains((first_page + i) * kPage + row + own_row));
-        }
-      }
-    });
-  };
-#pragma unroll 1
-  for (int page = pages.begin; page < pages.end + kStepPages; page += kStepPages) {
-    if (page < pages.end) fill_pages(page, false);
-    if (page > pages.begin) fill_pages(page - kStepPages, true);
+    for (int page = pages.begin; page < pages.end + kStepPages; page += kStepPages) {
+      if (page < pages.end) copy_pages(tile, visible, page, false);
+      if (page > pages.begin) copy_pages(tile, visible, page - kStepPages, true);
+    }
   }
-}
+
+  NYBBLE_DEVICE void finish() {
+    commit_async_copies();
+    wait_for_async_copies<0>();
+    widen_pending();
+  }
+
+ private:
+  NYBBLE_DEVICE static int own_row() { return threadIdx.x / (kThreads / kCopyRows); }
+  NYBBLE_DEVICE static int own_column() { return threadIdx.x % (kThreads / kCopyRows) * kChunk; }
+  NYBBLE_DEVICE uint32_t own_chunk(int stage) const {
+    return ring_.address(stage) + ring_.offset(own_row(), own_column());
+  }
+
+  // Gives this thread's first chunk of the next stage, once that is free.
+  NYBBLE_DEVICE uint32_t claim() const {
+    wait_for_phase(ring_.empty(ring_.position.stage), ring_.position.parity ^ 1);
+    return own_chunk(ring_.position.stage);
+  }
+
+  // Codes are widened one stage late, so that the wait for them overlaps the next copies.
+  NYBBLE_DEVICE void publish(bool holds_codes) {
+    if (!holds_codes) arrive_after_async_copies(ring_.full(ring_.position.stage));
+    if (args_.op.fp8_cache) {
+      commit_async_copies();
+      wait_for_async_copies<1>();
+      widen_pending();
+      pending_ = holds_codes ? ring_.position.stage : -1;
+    }
+    ring_.position.advance(ring_.kTiling.stages());
+  }
+
+  NYBBLE_DEVICE void widen_pending() const {
+    if (pending_ < 0) return;
+#pragma unroll 4
+    for (int row = 0; row < kRows * kColumns / kSlabColumns; row += kCopyRows) {
+      widen_chunk(__cvta_shared_to_generic(own_chunk(pending_) + row * kRowBytes));
+    }
+    arrive(ring_.full(pending_));
+  }
+
+  template <class Element>
+  NYBBLE_DEVICE void copy_row(uint32_t chunk, const Element* source, bool present) const {
+#pragma unroll
+    for (int slab = 0; slab < kColumns / kSlabColumns; ++slab) {
+      const int column = slab * kSlabColumns + own_column();
+      (sizeof(Element) == 1 ? copy_async_8 : copy_async_16)(
+          chunk + slab * kSlabBytes, source + column, present & (column < args_.op.head_size));
+    }
+  }
+
+  template <class Element>
+  NYBBLE_DEVICE void copy_page(uint32_t chunk, const Element* page, Range present) const {
+#pragma unroll
+    for (int row = 0; row < kPage; row += kCopyRows) {
+      copy_row(chunk + row * kRowBytes, page + (row + own_row()) * args_.op.head_size,
+               present.contains(row + own_row()));
+    }
+  }
+
+  NYBBLE_DEVICE void copy_pages(const QueryTile& tile, Range visible, int first_page, bool values) {
+    const int first_id = args_.page_id(tile.sequence, first_page);
+    const int second_id =
+        args_.page_id(tile.sequence, min(first_page + 1, page_of(visible.end - 1)));
+    const uint32_t stage = claim();
+#pragma unroll 1
+    for (int i = 0; i < kStepPages; ++i) {
+      const uint8_t* page = args_.cached(i == 0 ? first_id : second_id, tile.kv_head, values);
+      const uint32_t chunk = stage + i * kPage * kRowBytes;
+      const Range present = within_page(visible, first_page + i);
+      if (args_.op.fp8_cache) {
+        copy_page(chunk, page, present);
+      } else {
+        copy_page(chunk, reinterpret_cast<const Bf16*>(page), present);
+      }
+    }
+    publish(args_.op.fp8_cache);
+  }
+
+  const Arguments& args_;
+  Ring<kColumns> ring_;
+  int pending_ = -1;  // The stage whose codes are still to be widened.
+};
 
 // Starts c [64, 8 kOctets] = a [64, 16] b, plus c if `kAdd`. The rows of `b` in shared memory are
 // its columns, unless `kByRows`.
@@ -268,9 +322,9 @@ __global__ __launch_bounds__(kThreads + kConsumerThreads,
 
   if (warp < kWarps) {
     release_registers<40>();
-    for_own_tiles(args, [&](const QueryTile& tile) { produce(args, tile, ring); });
-    commit_async_copies();
-    wait_for_async_copies<0>();
+    Producer<kColumns> producer(args, ring);
+    for_own_tiles(args, [&](const QueryTile& tile) { producer.copy(tile); });
+    producer.finish();
   } else {
     claim_registers<232>();
     const int consumer = warp / kWarps - 1;
