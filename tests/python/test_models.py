@@ -1,6 +1,5 @@
 """Each family and config variant against transformers, on tiny random models."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -158,10 +157,10 @@ def test_a_tied_head_that_is_stored_counts_only_if_it_differs(trained, tmp_path)
 
     save_tiny_model(tmp_path, "llama")
     if not trained:
-        edit_weights(tmp_path, copy_table)
+        edit_tensors(tmp_path, copy_table)
     expected = reference_logits(tmp_path, LONG_IDS)
     untied_bytes = load(tmp_path, "cpu").explain()["weight_bytes"]
-    edit_config(tmp_path, lambda config: config.update(tie_word_embeddings=True))
+    edit_json(tmp_path / "config.json", lambda config: config.update(tie_word_embeddings=True))
     llm = load(tmp_path, "cpu")
     assert_prefill_and_decode_match(llm, expected)
     assert (llm.explain()["weight_bytes"] == untied_bytes) == trained
@@ -177,6 +176,7 @@ def test_a_tied_head_that_is_stored_counts_only_if_it_differs(trained, tmp_path)
     ],
 )
 def test_tensors_that_the_config_leaves_out_are_reported(fields, unused, tmp_path, caplog):
-    edit_config(save_tiny_model(tmp_path, "llama", attention_bias=True), lambda c: c.update(fields))
+    save_tiny_model(tmp_path, "llama", attention_bias=True)
+    edit_json(tmp_path / "config.json", lambda config: config.update(fields))
     load(tmp_path, "cpu")
     assert unused in caplog.text if unused else "no place" not in caplog.text
