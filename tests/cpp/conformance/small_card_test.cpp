@@ -8,7 +8,6 @@
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/matmul/plan.h"
 #include "conformance/harness.h"
-#include "nybble/error.h"
 #include "support/wrapped_backend.h"
 
 namespace nybble::test {
@@ -49,19 +48,13 @@ void expect_within_limits(const Choice& choice, const Device& device) {
   }
 }
 
-TEST_P(SmallCard, EveryCaseFitsOrIsRefusedForItsSharedMemory) {
-  const Device tuned = cuda::describe_target("h100");
-  const Device device = shrunk(tuned);
+TEST_P(SmallCard, EveryCaseHasAPlanWithinItsLimits) {
+  const Device device = shrunk(cuda::describe_target("h100"));
   for (const Case& test : matmul_cases()) {
     SCOPED_TRACE(test.name);
     for (const Step& step : test.steps) {
       const Problem problem = problem_for(test, step, device, ActivationMode::full);
-      try {
-        expect_within_limits(select_kernel(problem, cuda::kernels()), device);
-      } catch (const Error& error) {
-        EXPECT_LT(device.shared_bytes_per_block, tuned.shared_bytes_per_block) << error.what();
-        EXPECT_NE(std::string(error.what()).find("shared memory"), std::string::npos);
-      }
+      expect_within_limits(select_kernel(problem, cuda::kernels()), device);
     }
   }
 }
