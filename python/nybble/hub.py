@@ -181,7 +181,9 @@ class _Repository:
         if isinstance(error, errors.RevisionNotFoundError):
             return f"{name} has no revision '{self._revision}' on the Hub"
         if isinstance(error, errors.HfHubHTTPError):
-            return f"{no_folder} the Hub answered HTTP {error.response.status_code}"
+            status = error.response.status_code
+            advice = " (a gated or private one needs HF_TOKEN)" if status in (401, 403) else ""
+            return f"{no_folder} the Hub answered HTTP {status} for such a repository{advice}"
         if isinstance(error, errors.OfflineModeIsEnabled):
             return f"{no_folder} it is not cached, while HF_HUB_OFFLINE keeps the Hub out of reach"
         if isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):

@@ -68,10 +68,12 @@ Json Json::read(const std::string& path) { return parse(MappedFile(path).content
 Json Json::parse(std::string_view text, std::string origin) {
   const auto document = std::make_shared<Document>();
   document->origin = std::move(origin);
+  const std::string source = screened(text, document->origin);
   try {
-    document->root = nlohmann::json::parse(screened(text, document->origin));
+    document->root = nlohmann::json::parse(source);
   } catch (const nlohmann::json::parse_error& error) {
-    fail("{}: invalid JSON near byte {}", document->origin, error.byte);
+    const auto line = 1 + std::ranges::count(source.substr(0, error.byte - 1), '\n');
+    fail("{}: invalid JSON in line {}, near byte {}", document->origin, line, error.byte);
   } catch (const nlohmann::json::out_of_range&) {
     fail("{}: invalid JSON: a number is out of range", document->origin);
   }

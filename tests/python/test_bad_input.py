@@ -50,6 +50,7 @@ def quantized_as(algorithm):
 DAMAGE = {
     "missing config": (removed("config.json"), r"config\.json"),
     "broken config": (replaced("config.json", b'{"a": \xff'), r"config\.json"),
+    "trailing comma": (replaced("config.json", b'{\n"a": 1,\n}\n'), r"config\.json.*line 3"),
     "missing weights": (removed(WEIGHTS), "no weights"),
     "missing shard": (missing_shard, r"model-00002-of-00003\.safetensors.*missing"),
     "cut-off file": (cut_off, r"model\.safetensors.*cut off"),

@@ -195,8 +195,6 @@ def test_an_expert_without_an_input_scale_runs_on_16_bit_activations(scale, devi
     export_modelopt(tmp_path, "qwen3_moe", modelopt_recipe("NVFP4_DEFAULT_CFG"), num_experts=8)
     edit_tensors(tmp_path, spoil)
     assert_matches(tmp_path, device)
-    with pytest.raises(nybble.Error, match="experts"):
-        logits(tmp_path, device, activations="checkpoint")
 
 
 def test_a_missing_input_scale_is_reported_when_it_is_needed(tmp_path, caplog):

@@ -126,7 +126,7 @@ def test_chat_remembers_until_it_is_cleared(scripted_model):
     template = "{{ ']' if messages | length == 3 and 'Hi' in messages[1].content else ':' }}"
     edit_json(scripted_model / "tokenizer_config.json", chat_template=template)
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, b"one\ntwo\n/clear\nthree\n\nfour\n/exit\n")
+    os.write(keyboard, b"one\ntwo\n/clear\n/help\nthree\n\nfour\n/exit\n")
     with os.fdopen(keyboard, "wb"), os.fdopen(terminal, "rb") as stdin:
         shown = subprocess.check_output(
             command_line("run", scripted_model), stdin=stdin, text=True, timeout=TIMEOUT_SECONDS

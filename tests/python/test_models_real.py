@@ -3,6 +3,7 @@
 import pytest
 
 import nybble
+from fixtures.command import run_command
 from fixtures.models import LOGITS_TOLERANCE, reference_logits, relative_error
 from fixtures.published import MODEL, download
 
@@ -39,6 +40,13 @@ def test_it_answers_sensibly_in_every_format(folder, device, format):
     llm = nybble.LLM(folder, device=device, quantize=format)
     assert format in [entry["format"] for entry in llm.explain()["formats"]]
     assert "The capital of France is Paris" in answer_of(llm)
+
+
+def test_the_commands_defaults_bring_an_answer_to_its_end(folder):
+    question = "What is the capital of France?"
+    result = run_command("run", folder, question, "--quantize", "nvfp4", "--device", "cpu")
+    assert result.stdout.startswith("The capital of France is Paris")
+    assert "cut off" not in result.stderr
 
 
 def test_a_trained_mixture_of_experts_matches_transformers_and_answers(device):

@@ -23,6 +23,7 @@ _MAX_TOKENS = 1024
 _RANDOM_MAX_TOKENS = 64
 _RANDOM_PROMPT_TOKENS = 16
 _MILD_PENALTY = 1.05
+_CHAT_HELP = "Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves"
 
 
 @arguments.with_model_options
@@ -113,7 +114,7 @@ def _chat(
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
-    note("Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves")
+    note(_CHAT_HELP)
     messages = opening
     while True:
         try:
@@ -125,6 +126,8 @@ def _chat(
             return
         if line == "/clear":
             messages = opening
+        elif line.startswith("/") and line[1:].isalpha():
+            note(_CHAT_HELP)
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
