@@ -129,6 +129,7 @@ class ChatTemplate:
         except (RecursionError, SyntaxError):
             raise Error("chat template: nested too deeply") from None
         self._context = context
+        self.source = source
         self._tokenizer = tokenizer
         self._control = ControlTokens(tokenizer, source)
 
