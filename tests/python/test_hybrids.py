@@ -223,4 +223,4 @@ def test_published_configs_are_planned(
     assert report["state_bytes_per_sequence"] == state_bytes
     kernels = {op["kernel"] for op in report["ops"]}
     assert f"cuda.recurrent.{kernel}" in kernels
-    assert not kernels & {"cuda.concat", "cuda.cast", "cuda.rope", "cuda.activate"}
+    assert not kernels & {"cuda.binary", "cuda.concat", "cuda.cast", "cuda.rope", "cuda.activate"}

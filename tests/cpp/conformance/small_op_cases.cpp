@@ -177,14 +177,17 @@ void add_quantize(Cases& cases) {
 
 void add_rms_norm(Cases& cases, DType dtype) {
   for (const int64_t width : {1, 50, 128, 576, 2048, 16390}) {
-    for (const bool residual : {false, true}) {
+    for (const int inputs : {1, 2, 3, 4}) {
+      const bool residual = inputs > RmsNormOp::kResidual;
       const bool gain = width != 128;
-      Case test = rounded_case(text("width {}, residual: {}", width, residual), dtype);
+      Case test = rounded_case(text("width {}, {} inputs", width, inputs), dtype);
       // A kernel may normalise the sum as it was rounded for storing.
       if (residual) test.tolerance *= 2;
       GraphBuilder b;
       b.node(RmsNormOp{.epsilon = width == 50 ? 0.5F : 1e-6F},
-             {rows_input(b, dtype, width), residual ? rows_input(b, dtype, width) : kAbsent},
+             {rows_input(b, dtype, width), residual ? rows_input(b, dtype, width) : kAbsent,
+              inputs > RmsNormOp::kExtra ? rows_input(b, dtype, width) : kAbsent,
+              inputs > RmsNormOp::kExtraGate ? rows_input(b, DType::f32, 1) : kAbsent},
              {gain ? b.weight(test.weights->add_vectors("gain", 1, width, 1)) : kAbsent});
       add_case(cases, std::move(test), b);
     }

@@ -113,11 +113,17 @@ Plan plan_rms_norm(const Problem& problem, const InstructionSet& set) {
 
 void launch_rms_norm(const Plan& plan, const LaunchArgs& args) {
   const auto kernel = plan.parameters<RmsNorm>();
-  kernel.for_each_row([&](int64_t /*row*/, int64_t first) {
+  kernel.for_each_row([&](int64_t row, int64_t first) {
     const float* x = input(args, RmsNormOp::kX) + first;
     if (const float* residual = input(args, RmsNormOp::kResidual)) {
       float* sum = output(args, RmsNormOp::kSum) + first;
       combine(BinaryOp::Kind::add, x, residual + first, kernel.columns, sum);
+      if (const float* extra = input(args, RmsNormOp::kExtra)) {
+        const float* gate = input(args, RmsNormOp::kExtraGate);
+        const float share = gate == nullptr ? 1 : times_sigmoid(1, gate[row]);
+#pragma omp simd
+        for (int64_t i = 0; i < kernel.columns; ++i) sum[i] += share * extra[first + i];
+      }
       x = sum;
     }
     kernel.cores.routines->rms_norm(x, weight(args, RmsNormOp::kGain), kernel.op.epsilon,

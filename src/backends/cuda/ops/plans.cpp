@@ -122,7 +122,7 @@ PlanOrRejection plan_concat(const Problem& problem) {
 }
 
 PlanOrRejection plan_rms_norm(const Problem& problem) {
-  for (const int input : {RmsNormOp::kX, RmsNormOp::kResidual}) {
+  for (const int input : {RmsNormOp::kX, RmsNormOp::kResidual, RmsNormOp::kExtra}) {
     if (auto rejection = reject_unless_bf16(problem, input)) return *rejection;
   }
   return plan_teams(problem, NormSizes{teams_for(problem.inputs[0], problem.device),

@@ -5,6 +5,7 @@
 #include "backends/cuda/ops/octet.cuh"
 #include "backends/cuda/ops/rowwise.h"
 #include "backends/cuda/warp.cuh"
+#include "core/activation.h"
 #include "formats/block_codec.h"
 #include "graph/ops/rms_norm.h"
 
@@ -14,13 +15,14 @@ namespace {
 // A thread's part of a row: the octets at column, column + stride, ...
 struct Teammate {
   int threads;
+  int64_t row;
   int64_t row_index;  // Of the row's first element.
   int64_t columns;    // Zero for a team past the last row.
   int64_t column;
   int64_t stride;
 
   NYBBLE_DEVICE explicit Teammate(const TeamSizes& sizes) : threads(sizes.team_threads) {
-    const int64_t row = grid_thread() >> (__ffs(threads) - 1);
+    row = grid_thread() >> (__ffs(threads) - 1);
     row_index = row * sizes.columns;
     columns = row < sizes.rows ? sizes.columns : 0;
     column = (threadIdx.x & (threads - 1)) * kOctet;
@@ -55,12 +57,15 @@ LaunchShape shape_of(const TeamSizes& teams) {
 struct NormArrays {
   const void* x;
   const void* residual;
+  const void* extra;
+  const float* extra_gate;
   const void* gain;
   void* normed;
   void* sum;
 };
 
 // A thread keeps its first octet and its gains in registers, and reads any others twice.
+template <bool kHasExtra>
 __global__ __launch_bounds__(1024) void rms_norm_kernel(NormSizes sizes, NormArrays arrays) {
   let_next_kernel_start();
   const Teammate me(sizes.teams);
@@ -71,8 +76,17 @@ __global__ __launch_bounds__(1024) void rms_norm_kernel(NormSizes sizes, NormArr
   // The sum is rounded as it is stored, so that fusing the addition changes no result.
   const auto load_sum = [&](int64_t at) {
     const RawOctet raw = me.load(arrays.x, DType::bf16, at);
+    const RawOctet raw_extra = me.load(kHasExtra ? arrays.extra : nullptr, DType::bf16, at);
+    const bool gated = kHasExtra && arrays.extra_gate != nullptr && me.columns > 0;
+    const float gate = gated ? arrays.extra_gate[me.row] : INFINITY;
     const Octet residual = me.load(arrays.residual, DType::bf16, at).widen();
     Octet x = raw.widen();
+    if constexpr (kHasExtra) {
+      const Octet extra = raw_extra.widen();
+      const float weight = times_sigmoid(1, gate);
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) x.at[i] += weight * extra.at[i];
+    }
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) x.at[i] = round_to(DType::bf16, x.at[i] + residual.at[i]);
     return x;
@@ -107,9 +121,13 @@ __global__ __launch_bounds__(1024) void rms_norm_kernel(NormSizes sizes, NormArr
 void launch_rms_norm(const Plan& plan, const LaunchArgs& args) {
   const auto sizes = plan.parameters<NormSizes>();
   const void* residual = args.inputs[RmsNormOp::kResidual];
-  launch(rms_norm_kernel, shape_of(sizes.teams), args.stream, sizes,
+  const void* extra = args.inputs[RmsNormOp::kExtra];
+  launch(extra != nullptr ? rms_norm_kernel<true> : rms_norm_kernel<false>, shape_of(sizes.teams),
+         args.stream, sizes,
          {.x = args.inputs[RmsNormOp::kX],
           .residual = residual,
+          .extra = extra,
+          .extra_gate = static_cast<const float*>(args.inputs[RmsNormOp::kExtraGate]),
           .gain = args.weights[RmsNormOp::kGain],
           .normed = args.outputs[RmsNormOp::kNormed],
           .sum = residual == nullptr ? nullptr : args.outputs[RmsNormOp::kSum]});
