@@ -1,27 +1,16 @@
 """Nemotron-H and Qwen3.5, whose layers keep a state for each sequence."""
 
-import json
-import re
-
 import numpy as np
 import pytest
 import torch
-from compressed_tensors.quantization import preset_name_to_scheme
+import transformers
 from safetensors.torch import load_file
 
 import nybble
-from fixtures.dequantize import dequantized_model
-from fixtures.exporters import (
-    edit_json,
-    edit_tensors,
-    export_compressed_tensors,
-    export_modelopt,
-    modelopt_recipe,
-    modelopt_rules,
-)
+from fixtures.hybrids import assert_matches, load, make_multimodal
 from fixtures.models import (
     LONG_IDS,
-    assert_prefill_and_decode_match,
+    edit_json,
     logits_of,
     reference_logits,
     save_tiny_model,
@@ -43,49 +32,8 @@ VARIANTS = {family: (family, {}) for family in HYBRIDS} | {
 GREEDY = nybble.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 
 
-def load(folder, device, **options):
-    return nybble.LLM(folder, device=device, activations="full", **options)
-
-
-def assert_matches(folder, device, expected):
-    assert_prefill_and_decode_match(load(folder, device), expected, chunkings=(0, 1, 23))
-
-
-def stored_types(folder, *endings):
-    tensors = load_file(folder / "model.safetensors")
-    return [
-        next(x.dtype for name, x in tensors.items() if name.removesuffix("_packed").endswith(end))
-        for end in (f"{ending}.weight" for ending in endings)
-    ]
-
-
-def make_multimodal(folder):
-    """Moves a Qwen3.5 text model to where the published checkpoints have it."""
-
-    def move(names):
-        return re.sub(r"\bmodel\.(?!language_model)", "model.language_model.", names)
-
-    def move_tensors(tensors):
-        for name in list(tensors):
-            tensors[move(name)] = tensors.pop(name)
-        tensors["model.visual.pos_embed.weight"] = torch.zeros(4, 8)
-        tensors["mtp.fc.weight"] = torch.zeros(8, 16)
-
-    edit_tensors(folder, move_tensors)
-    for path in folder.glob("*config.json"):
-        path.write_text(move(path.read_text()))
-    text = json.loads((folder / "config.json").read_text())
-    architecture = text.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")
-    config = {
-        "architectures": [architecture],
-        "quantization_config": text.pop("quantization_config", None),
-        "text_config": text,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 def assert_greedy_as_transformers(folder, llm, prompts):
-    model = dequantized_model(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     results = llm.generate(prompts, GREEDY)
     shortfalls = []
     for prompt, result in zip(prompts, results, strict=True):
@@ -120,46 +68,6 @@ def test_nemotron_loads_with_the_pattern_of_older_configs(device, tmp_path):
 def test_qwen_loads_from_its_multimodal_layout(family, device, tmp_path):
     save_tiny_model(tmp_path, family)
     expected = reference_logits(tmp_path, LONG_IDS)
-    make_multimodal(tmp_path)
-    assert_matches(tmp_path, device, expected)
-
-
-def unquantized(*modules):
-    return [{"quantizer_name": module + "*", "enable": False} for module in modules]
-
-
-@pytest.mark.parametrize(
-    ("recipe", "stored"),
-    [("FP8_DEFAULT_CFG", torch.float8_e4m3fn), ("NVFP4_DEFAULT_CFG", torch.uint8)],
-)
-def test_nemotron_from_modelopt(recipe, stored, device, tmp_path):
-    left = unquantized("*conv1d", "*layers.2.", "*layers.3.")
-    export_modelopt(tmp_path, "nemotron_h", modelopt_recipe(recipe, *left))
-    types = stored_types(tmp_path, "0.mixer.in_proj", "experts.1.up_proj", "3.mixer.in_proj")
-    assert types == [stored, stored, torch.bfloat16]
-    assert_matches(tmp_path, device, logits_of(dequantized_model(tmp_path), LONG_IDS))
-
-
-def test_nemotron_with_only_its_experts_in_int8(device, tmp_path):
-    scheme = preset_name_to_scheme("W8A16", [r"re:.*\.experts\..*_proj"])
-    scheme.weights = type(scheme.weights)(num_bits=8, strategy="channel")
-    export_compressed_tensors(tmp_path, "nemotron_h", scheme)
-    types = stored_types(tmp_path, "experts.1.up_proj", "shared_experts.up_proj", "in_proj")
-    assert types == [torch.int32, torch.bfloat16, torch.bfloat16]
-    assert_matches(tmp_path, device, logits_of(dequantized_model(tmp_path), LONG_IDS))
-
-
-def test_qwen_in_mixed_precision_with_a_packed_head(device, tmp_path):
-    rules = [
-        *modelopt_rules("FP8_DEFAULT_CFG", "*_attn"),
-        *modelopt_rules("W4A16_NVFP4_CFG", "*lm_head"),
-        *unquantized("*conv1d", "*in_proj_a", "*in_proj_b"),
-    ]
-    export_modelopt(tmp_path, "qwen3_5_moe_text", modelopt_recipe("W4A16_NVFP4_CFG", *rules))
-    types = stored_types(tmp_path, "in_proj_a", "in_proj_z", "q_proj", "1.up_proj", "lm_head")
-    assert types == [torch.bfloat16, *2 * [torch.float8_e4m3fn], *2 * [torch.uint8]]
-    expected = logits_of(dequantized_model(tmp_path), LONG_IDS)
-    assert_matches(tmp_path, device, expected)
     make_multimodal(tmp_path)
     assert_matches(tmp_path, device, expected)
 
