@@ -182,8 +182,10 @@ class _Repository:
             return f"{name} has no revision '{self._revision}' on the Hub"
         if isinstance(error, errors.HfHubHTTPError):
             status = error.response.status_code
-            advice = " (a gated or private one needs HF_TOKEN)" if status in (401, 403) else ""
-            return f"{no_folder} the Hub answered HTTP {status} for such a repository{advice}"
+            advice = (
+                " (a gated or private repository needs HF_TOKEN)" if status in (401, 403) else ""
+            )
+            return f"{no_folder} the Hub answered HTTP {status}{advice}"
         if isinstance(error, errors.OfflineModeIsEnabled):
             return f"{no_folder} it is not cached, while HF_HUB_OFFLINE keeps the Hub out of reach"
         if isinstance(error, OSError) and not isinstance(error, ConnectionError | TimeoutError):
