@@ -13,12 +13,12 @@ from safetensors.numpy import load_file
 import nybble
 from fixtures.dequantize import dequantized_model
 from fixtures.exporters import (
-    export_block_fp8,
     export_compressed_tensors,
     export_modelopt,
     modelopt_recipe,
     modelopt_rules,
 )
+from fixtures.layouts import export_block_fp8
 from fixtures.models import (
     FAMILIES,
     LOGITS_TOLERANCE,

@@ -5,14 +5,8 @@ import torch
 
 import nybble
 from fixtures.dequantize import dequantized_model, round_to_nvfp4
-from fixtures.exporters import (
-    export_block_fp8,
-    export_modelopt,
-    export_openai_mxfp4,
-    modelopt_recipe,
-    modelopt_rules,
-)
 from fixtures.families import FIELDS, Fp8Cache
+from fixtures.layouts import export_block_fp8, export_openai_mxfp4
 from fixtures.models import (
     LONG_IDS,
     assert_prefill_and_decode_match,
@@ -22,15 +16,28 @@ from fixtures.models import (
 )
 
 NVFP4 = "NVFP4_DEFAULT_CFG"
+
+
+def modelopt_exporter(recipe, only=None):
+    def export(folder, family, **fields):
+        exporters = pytest.importorskip("fixtures.exporters")
+        rules = (
+            [{"quantizer_name": "*", "enable": False}, *exporters.modelopt_rules(recipe, only)]
+            if only
+            else []
+        )
+        exporters.export_modelopt(
+            folder, family, exporters.modelopt_recipe(recipe, *rules), **fields
+        )
+
+    return export
+
+
 EXPORTERS = {
     "openai-mxfp4": export_openai_mxfp4,
     "block-fp8": export_block_fp8,
-    "modelopt-nvfp4": lambda folder, family, **fields: export_modelopt(
-        folder, family, modelopt_recipe(NVFP4), **fields
-    ),
-    "modelopt-fp8": lambda folder, family, **fields: export_modelopt(
-        folder, family, modelopt_recipe("FP8_DEFAULT_CFG"), **fields
-    ),
+    "modelopt-nvfp4": modelopt_exporter(NVFP4),
+    "modelopt-fp8": modelopt_exporter("FP8_DEFAULT_CFG"),
 }
 
 
@@ -56,10 +63,7 @@ def test_quantized_layouts_match_their_dequantized_weights(family, exporter, dev
 def test_attention_rounds_its_output_with_and_without_rotation(cache, device, tmp_path):
     amax = {0: 0.8, 1: 0.4}  # Low enough to clip. Layer 1 has no rotation.
     names = {layer: f"model.layers.{layer}.self_attn.o_proj" for layer in amax}
-    rules = [{"quantizer_name": "*", "enable": False}, *modelopt_rules(NVFP4, "*o_proj")]
-    export_modelopt(
-        tmp_path, "llama4_text", modelopt_recipe(NVFP4, *rules), **FIELDS["llama4_text"]
-    )
+    modelopt_exporter(NVFP4, only="*o_proj")(tmp_path, "llama4_text", **FIELDS["llama4_text"])
     scales = {f"{names[i]}.input_scale": torch.tensor(amax[i] / 2688) for i in amax}
     edit_tensors(tmp_path, lambda tensors: tensors.update(scales))
 
