@@ -22,6 +22,7 @@ class Json {
   static Json parse(std::string_view text, std::string origin);
 
   bool is_null() const;
+  bool is_missing() const { return node_ == nullptr; }
   bool is_number() const;
   bool is_string() const;
   bool is_array() const;

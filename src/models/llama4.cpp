@@ -12,14 +12,15 @@ AttentionOptions attention_of(const Decoder& decoder, int64_t layer) {
   const Json listed = decoder.of_layer("no_rope_layers", layer);  // 1 means that it does rotate.
   const int64_t interval = read_size(config["no_rope_layer_interval"], kMaxLayers, 4);
   const bool rotates = listed.is_null() ? (layer + 1) % interval != 0 : listed.as<int64_t>() != 0;
-  const bool chunked =
-      decoder.is_local(layer, "chunked_attention", rotates && config.has("attention_chunk_size"));
+  const Json chunk = config["attention_chunk_size"];  // Null means none, but missing the default.
+  const bool chunked = decoder.is_local(layer, "chunked_attention",
+                                        rotates && (chunk.is_missing() || !chunk.is_null()));
   const bool bias = config.get("attention_bias", false);
   AttentionOptions options{.qkv_bias = bias,
                            .output_bias = bias,
                            .weightless_norms = rotates && config.get("use_qk_norm", true),
                            .rotary = rotates ? Rotary::pairs : Rotary::none,
-                           .chunk = chunked ? read_span(config["attention_chunk_size"]) : 0};
+                           .chunk = chunked ? read_span(chunk, 8192) : 0};
   if (!rotates && read_flag(config["attn_temperature_tuning"], true)) {
     options.op.temperature_step = read_span(config["floor_scale"], 8192);
     options.op.temperature_slope = static_cast<float>(config.get("attn_scale", 0.1));

@@ -73,6 +73,23 @@ def test_layer_patterns_have_their_defaults(family, device, tmp_path):
     assert_prefill_and_decode_match(load(tmp_path, device), expected)
 
 
+@pytest.mark.parametrize("missing", [True, False])
+def test_a_missing_chunk_size_is_the_default_and_a_null_one_is_none(missing, tmp_path):
+    def edit(config):
+        config.update(layer_types=None, attention_chunk_size=None)
+        if missing:
+            del config["attention_chunk_size"]
+
+    def last_logits(first_token):
+        return llm.logits([first_token] + [5] * 8191 + [7])[-1]
+
+    small = {"hidden_size": 16, "head_dim": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    save(tmp_path, "llama4_text", max_position_embeddings=9000, **small)
+    edit_json(tmp_path / "config.json", edit)
+    llm = load(tmp_path, "cpu")
+    assert (last_logits(3) == last_logits(4)).all() == missing
+
+
 def test_scout_loads_as_text_with_its_experts_stored_one_by_one(device, tmp_path, caplog):
     def unstack(tensors):
         for name in [name for name in tensors if ".experts." in name]:

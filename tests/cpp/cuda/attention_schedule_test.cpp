@@ -69,6 +69,18 @@ TEST(AttentionSchedule, RaggedBatchesGetDistinctSlotsInsideTheGrid) {
   }
 }
 
+TEST(AttentionSchedule, ResidentBlocksTakeEachTileOnce) {
+  for (const int blocks : {1, 7, 132}) {
+    std::vector<int> takers(300);
+    for (int block = 0; block < blocks; ++block) {
+      for (int round = 0; tile_of_round(round, block, blocks) < std::ssize(takers); ++round) {
+        ++takers[tile_of_round(round, block, blocks)];
+      }
+    }
+    EXPECT_EQ(takers, std::vector<int>(300, 1)) << blocks;
+  }
+}
+
 TEST(AttentionSchedule, HeadsFillTheirPagesExactly) {
   const Sizes sizes{.op = {.heads = 6, .kv_heads = 3, .head_size = 72}};
   int64_t next = 0;

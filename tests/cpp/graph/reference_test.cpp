@@ -113,5 +113,14 @@ TEST_F(Reference, SampleFiltersThenDraws) {
   EXPECT_TRUE(std::ranges::equal(ints(tokens), std::vector{1, 2, 3, 3, 1, -1}));
 }
 
+TEST(Attention, SeesBackToItsWindowOrItsChunkWhicheverIsNearer) {
+  const AttentionOp op{.window = 5, .chunk = 8};
+  EXPECT_EQ(op.first_visible(3), 0);
+  EXPECT_EQ(op.first_visible(7), 3);
+  EXPECT_EQ(op.first_visible(8), 8);
+  EXPECT_EQ(op.first_visible(12), 8);
+  EXPECT_EQ(op.first_visible(13), 9);
+}
+
 }  // namespace
 }  // namespace nybble::test
