@@ -128,7 +128,9 @@ TEST_P(Kernels, AreEachChosenForSomeCaseOnSomeDevice) {
     }
   }
   for (const KernelEntry& kernel : kernels_of(kind())) {
-    EXPECT_TRUE(kernel.op != op() || chosen.contains(kernel.name)) << kernel.name;
+    if (kernel.op != op()) continue;
+    const bool on_request_only = kernel.name == "cuda.attention.wgmma";  // See docs/cuda.md.
+    EXPECT_EQ(chosen.contains(kernel.name), !on_request_only) << kernel.name;
   }
 }
 

@@ -18,6 +18,7 @@ constexpr int kDecodeBlocksPerProcessor = 3;
 // Lengths are known only on the device, so the kernels are compared at a typical one.
 constexpr int kTypicalPages = 16;
 constexpr double kPrefillMicrosecondsPerPage = 2;
+// Not measured. It is set above the other, so that this kernel runs only on request.
 constexpr double kWarpgroupMicrosecondsPerPage = 2.1;
 
 std::optional<Rejection> reject_unless_fits(int shared_bytes, const Device& device) {
