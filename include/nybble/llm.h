@@ -27,6 +27,7 @@ struct ModelOptions {
   int threads = 0;
   // Quantizes 16-bit and 32-bit weights while loading, except embeddings, routers and the head.
   std::optional<Format> quantize;
+  bool only_experts = false;  // Limits `quantize` to the routed experts.
   ActivationMode activations = ActivationMode::automatic;
   std::string kv_cache_dtype = "auto";  // auto, bf16 or fp8
   int tensor_parallel_size = 1;

@@ -126,7 +126,8 @@ void bind_llm(nb::module_& module) {
       .def("__init__", &make_options, "device"_a, "threads"_a, "quantize"_a.none(), "activations"_a,
            "kv_cache_dtype"_a, "tensor_parallel_size"_a, "random_weights"_a, "max_context"_a,
            "max_sequences"_a, "max_step_tokens"_a, "kv_cache_tokens"_a, "memory_share"_a,
-           "prefix_caching"_a, "kernels"_a);
+           "prefix_caching"_a, "kernels"_a)
+      .def_rw("only_experts", &ModelOptions::only_experts);
 
   nb::class_<LLM>(module, "LLM")
       .def(

@@ -70,5 +70,6 @@ NB_MODULE(_native, module) {
   bind_tensors(module);
   bind_layers(module);
   bind_llm(module);
+  bind_quantize(module);
   bind_bench(module);
 }

@@ -100,7 +100,27 @@ class MoE:
     def run(self, x: Tensor, router_logits: Tensor, stream: int, /) -> Tensor: ...
     def explain(self, tokens: int, target: str, /) -> _Report: ...
 
+class QuantizeOptions:
+    method: str
+    dialect: str
+    exclude: list[str]
+    only_experts: bool
+    calibration: list[list[int]]
+    weight_only: bool
+    fp8_kv_cache: bool
+    shard_bytes: int
+    device: str
+    threads: int
+
+def quantize_model(
+    folder: str, output: str, format: str, options: QuantizeOptions, progress: _Progress, /
+) -> _Report: ...
+def evaluate_model(
+    model: LLM, base: LLM | None, sequences: list[list[int]], progress: _Progress
+) -> _Report: ...
+
 class ModelOptions:
+    only_experts: bool
     def __init__(
         self,
         device: str,

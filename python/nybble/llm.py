@@ -42,6 +42,7 @@ class LLM:
         quantize: str | None = None,
         activations: str = "auto",
         *,
+        only: str | None = None,
         kv_cache_dtype: str = "auto",
         tensor_parallel_size: int = 1,
         threads: int | None = None,
@@ -61,6 +62,7 @@ class LLM:
         options = ModelOptions(
             device=device,
             quantize=quantize,
+            only=only,
             activations=activations,
             kv_cache_dtype=kv_cache_dtype,
             tensor_parallel_size=tensor_parallel_size,

@@ -35,6 +35,12 @@ def program_options(
     )
 
 
+def only_experts(only: str | None) -> bool:
+    if only not in (None, "experts"):
+        raise _native.Error(f"only: expected 'experts', found {only!r:.60}")
+    return only is not None
+
+
 @dataclass(frozen=True)
 class ModelOptions:
     device: str = "auto"
@@ -54,12 +60,13 @@ class ModelOptions:
     exclude_kernel: Patterns = None
     log_kernels: bool = False
     moe_overlap: str = "auto"
+    only: str | None = None
 
     def to_native(self) -> _native.ModelOptions:
         def count(name: str) -> int:
             return checks.integer(name, getattr(self, name) or 0)
 
-        return _native.ModelOptions(
+        native = _native.ModelOptions(
             device=checks.text("device", str(self.device)),
             threads=count("threads"),
             quantize=None if self.quantize is None else checks.text("quantize", self.quantize),
@@ -77,3 +84,5 @@ class ModelOptions:
                 self.kernel, self.exclude_kernel, self.log_kernels, self.moe_overlap
             ),
         )
+        native.only_experts = only_experts(self.only)
+        return native

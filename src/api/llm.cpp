@@ -20,11 +20,14 @@ bool has_weights(const std::string& folder) {
       [](const auto& file) { return file.path().extension() == ".safetensors"; });
 }
 
+Checkpoint random_checkpoint(const std::string& folder, const ModelOptions& options) {
+  return Checkpoint::random(folder, options.only_experts ? std::nullopt : options.quantize);
+}
+
 engine::PlannedModel plan_to_load(const std::string& folder, const ModelOptions& options,
                                   const Backend& backend) {
-  const Checkpoint checkpoint = options.random_weights
-                                    ? Checkpoint::random(folder, options.quantize)
-                                    : Checkpoint::open(folder);
+  const Checkpoint checkpoint =
+      options.random_weights ? random_checkpoint(folder, options) : Checkpoint::open(folder);
   const Device& device = backend.device();
   engine::PlannedModel planned =
       engine::plan_model(checkpoint, options, device, kernels_for(device.kind));
@@ -108,7 +111,7 @@ ModelReport explain_model(const std::string& folder, const ModelOptions& options
                           std::string_view target) {
   const Device device = describe_device(target.empty() ? options.device : target, options.threads);
   const Checkpoint checkpoint = options.random_weights || !has_weights(folder)
-                                    ? Checkpoint::random(folder, options.quantize)
+                                    ? random_checkpoint(folder, options)
                                     : Checkpoint::open(folder);
   return report_model(engine::plan_model(checkpoint, options, device, kernels_for(device.kind)),
                       tokens);

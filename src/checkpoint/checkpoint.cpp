@@ -7,7 +7,6 @@
 
 #include "checkpoint/stored_source.h"
 #include "core/error.h"
-#include "formats/descriptor.h"
 #include "formats/random_source.h"
 
 namespace nybble {
@@ -81,8 +80,7 @@ class DeclaredSchemes {
 // The largest magnitude that a stored input scale stands for, or 0 if it is unusable. Of a stack's
 // scales the largest is taken, so that nothing clips.
 float calibrated_amax(const StoredTensor& tensor, Format format, bool divides) {
-  const float largest_code =
-      describe(format).largest_code * (format == Format::nvfp4 ? kE4M3Max : 1);
+  const float largest_code = largest_scaled_code(format);
   float amax = 0;
   for (const float scale : tensor.floats()) {
     const float value = divides ? largest_code / scale : largest_code * scale;

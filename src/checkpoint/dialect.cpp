@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "formats/descriptor.h"
 #include "formats/shapes.h"
 
 namespace nybble {
@@ -72,6 +73,15 @@ bool is_embedding(std::string_view module) {
   return module.substr(module.rfind('.') + 1).find("embed") != std::string_view::npos;
 }
 
+const char* dtype_of_codes(Element element) {
+  if (element == Element::e4m3) return "F8_E4M3";
+  return element == Element::int8 ? "I8" : "U8";
+}
+
+float largest_scaled_code(Format format) {
+  return describe(format).largest_code * (format == Format::nvfp4 ? kE4M3Max : 1);
+}
+
 std::string upper_case(const Json& word) {
   auto letters = word.as<std::string>();
   for (char& letter : letters) {
@@ -125,8 +135,7 @@ StoredMatrix locate_codes(const TensorMap& tensors, const std::string& name,
                       .scheme = scheme,
                       .packing = matrix.transposed ? Packing::transposed : Packing::rows};
   const Rows row{.encoding = scheme.encoding(), .columns = matrix.columns};
-  const Element element = row.encoding.element;
-  const char* dtype = element == Element::e4m3 ? "F8_E4M3" : element == Element::int8 ? "I8" : "U8";
+  const char* dtype = dtype_of_codes(row.encoding.element);
   stored.codes =
       &expect_tensor(tensors, name, {dtype}, oriented(stored, matrix.rows, row.row_bytes()));
   return stored;

@@ -44,6 +44,10 @@ std::string module_of(const std::string& name);
 // "a.b.weight_scale" for "a.b.weight", and "experts.up_weight_scale" for "experts.up".
 std::string sibling_of(const std::string& name, std::string_view part);
 bool is_embedding(std::string_view module);
+// As safetensors spells it, unless a dialect packs the codes into words.
+const char* dtype_of_codes(Element element);
+// What a stored input scale is multiplied by to give the largest magnitude that it allows.
+float largest_scaled_code(Format format);
 
 std::string upper_case(const Json& word);
 // A group's columns, which must be a multiple of `unit`.

@@ -155,6 +155,22 @@ void Json::refuse(std::string_view expected) const {
        node_ == nullptr ? "nothing" : printable(value_of(node_).dump()));
 }
 
+std::string Json::dump_with(const std::string& key, const Json& value) const {
+  nlohmann::json object = value_of(node_);
+  object[key] = value_of(value.node_);
+  std::string result = object.dump(2) + "\n";
+  constexpr std::string_view kRespelled = "1.7e+308";
+  for (size_t at = 0; (at = result.find(kRespelled, at)) != std::string::npos;) {
+    result.replace(at, kRespelled.size(), "Infinity");
+  }
+  return result;
+}
+
+std::string Json::quote(const std::string& words) { return nlohmann::json(words).dump(); }
+std::string Json::quote(const std::vector<std::string>& list) {
+  return nlohmann::json(list).dump();
+}
+
 std::string Json::where() const {
   if (document_ == nullptr) return path_;
   return path_.empty() ? document_->origin : document_->origin + ": " + path_;

@@ -59,6 +59,11 @@ class Json {
   [[noreturn]] void refuse(std::string_view expected) const;
   std::string where() const;
 
+  // This object as indented text, with one field set.
+  std::string dump_with(const std::string& key, const Json& value) const;
+  static std::string quote(const std::string& words);
+  static std::string quote(const std::vector<std::string>& list);
+
  private:
   struct Document;
   Json child(const void* node, std::string path) const;

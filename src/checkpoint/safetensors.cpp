@@ -18,20 +18,6 @@ constexpr size_t kMaxNameBytes = 1024;
 constexpr size_t kMaxRank = 16;
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 
-// 0 for a type that safetensors does not define.
-int bits_of_dtype(std::string_view dtype) {
-  constexpr auto kBits = std::to_array<std::pair<std::string_view, int>>(
-      {{"BF16", 16},       {"F32", 32},       {"U8", 8},      {"F8_E4M3", 8}, {"F16", 16},
-       {"I8", 8},          {"I32", 32},       {"I64", 64},    {"BOOL", 8},    {"U16", 16},
-       {"I16", 16},        {"U32", 32},       {"U64", 64},    {"F64", 64},    {"C64", 64},
-       {"F4", 4},          {"F6_E2M3", 6},    {"F6_E3M2", 6}, {"F8_E5M2", 8}, {"F8_E8M0", 8},
-       {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}});
-  for (const auto& [name, bits] : kBits) {
-    if (name == dtype) return bits;
-  }
-  return 0;
-}
-
 Shape parse_shape(const Json& json) {
   if (!json.is_array()) json.refuse("a list of sizes");
   Shape shape = json.as_list<int64_t>();
@@ -83,6 +69,19 @@ void check_coverage(const TensorMap& tensors, const MappedFile& file, int64_t da
 }
 
 }  // namespace
+
+int bits_of_dtype(std::string_view dtype) {
+  constexpr auto kBits = std::to_array<std::pair<std::string_view, int>>(
+      {{"BF16", 16},       {"F32", 32},       {"U8", 8},      {"F8_E4M3", 8}, {"F16", 16},
+       {"I8", 8},          {"I32", 32},       {"I64", 64},    {"BOOL", 8},    {"U16", 16},
+       {"I16", 16},        {"U32", 32},       {"U64", 64},    {"F64", 64},    {"C64", 64},
+       {"F4", 4},          {"F6_E2M3", 6},    {"F6_E3M2", 6}, {"F8_E5M2", 8}, {"F8_E8M0", 8},
+       {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}});
+  for (const auto& [name, bits] : kBits) {
+    if (name == dtype) return bits;
+  }
+  return 0;
+}
 
 std::optional<DType> StoredTensor::float_dtype() const {
   if (dtype == "BF16") return DType::bf16;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/mapped_file.h"
@@ -29,6 +30,9 @@ struct StoredTensor {
   Tensor elements(int64_t first, int64_t count) const;
   std::vector<float> floats() const;  // All its values, for a small tensor of a float type.
 };
+
+// 0 for a type that safetensors does not define.
+int bits_of_dtype(std::string_view dtype);
 
 using TensorMap = std::map<std::string, StoredTensor>;
 

@@ -40,6 +40,7 @@ PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& option
   refuse_unimplemented_options(options);
   StepGraph step = build_step_graph(
       checkpoint, {.quantize = options.quantize,
+                   .only_experts = options.only_experts,
                    .quantize_inputs = options.activations == ActivationMode::checkpoint,
                    .kv_cache = parse_kv_cache(options.kv_cache_dtype)});
   const Capacity capacity = wanted_capacity(options, sizes_of(step), device.kind);

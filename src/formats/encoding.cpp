@@ -10,6 +10,7 @@ namespace nybble {
 std::string_view to_string(Format format) { return describe(format).name; }
 
 Format parse_format(std::string_view name) {
+  if (name == "int8_wo") return Format::int8;  // ModelOpt's name.
   std::string known;
   for (int i = 0; i < kFormatCount; ++i) {
     const auto format = static_cast<Format>(i);

@@ -56,7 +56,8 @@ struct WeightReader::State {
     require(weight.encoding == encoding_of(weight.format), "{}: cannot convert {} to {}",
             matrix.name, to_string(stored.encoding), to_string(weight.encoding));
     const ScaleScope scope = describe(weight.format).scope;
-    RowEncoder encoder(weight.format, dtype_of(stored.encoding.element), stored.columns);
+    RowEncoder encoder({weight.format, dtype_of(stored.encoding.element), weight.search_scales},
+                       stored.columns);
     std::vector<float> values(stored.columns);
     Rows result = Rows::empty(weight.encoding, part.rows, stored.columns);
     Maxima* shared = nullptr;

@@ -58,6 +58,7 @@ struct Weight {
   // scales of its whole stored matrix, or widened to a float type.
   Encoding encoding;
   std::vector<WeightSlice> slices;
+  bool search_scales = false;  // If it is quantized as it is read.
 
   bool operator==(const Weight&) const = default;
 };

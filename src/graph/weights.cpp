@@ -32,7 +32,10 @@ void warn_of_widening(const Weight& a, const Weight& b, Format format) {
 Weight stored_weight(const WeightSource& source, const MatrixRef& matrix,
                      std::optional<Format> quantize) {
   Weight weight = whole_weight(source, matrix);
-  if (quantize && !is_quantized(weight.encoding)) set_format(weight, *quantize);
+  if (quantize && !is_quantized(weight.encoding)) {
+    set_format(weight, *quantize);
+    weight.search_scales = true;
+  }
   return weight;
 }
 
@@ -75,7 +78,8 @@ Weight stack_weights(std::string name, std::span<const Weight> parts) {
                .rows = first.rows,
                .columns = first.columns,
                .format = first.format,
-               .encoding = first.encoding};
+               .encoding = first.encoding,
+               .search_scales = first.search_scales};
   Format widened = Format::bf16;
   for (const Weight& part : parts) {
     require(part.rows == first.rows && part.columns == first.columns,
@@ -96,8 +100,11 @@ Weight stack_weights(std::string name, std::span<const Weight> parts) {
 
 Weight join_rows(std::span<const Weight* const> parts) {
   const Weight& first = *parts.front();
-  Weight joined{
-      .rows = 0, .columns = first.columns, .format = first.format, .encoding = first.encoding};
+  Weight joined{.rows = 0,
+                .columns = first.columns,
+                .format = first.format,
+                .encoding = first.encoding,
+                .search_scales = first.search_scales};
   for (const Weight* part : parts) {
     joined.name = joint_name(joined.name, part->name);
     joined.rows += part->rows;

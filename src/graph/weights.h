@@ -13,7 +13,7 @@
 namespace nybble {
 
 // A whole stored matrix or stack, as it is stored. If it is stored as floats and `quantize` is
-// given, it takes that format as it is read.
+// given, it takes that format as it is read, with searched scales.
 Weight stored_weight(const WeightSource& source, const MatrixRef& matrix,
                      std::optional<Format> quantize = {});
 

@@ -15,6 +15,7 @@ enum class KvCache : uint8_t { automatic, bf16, fp8 };
 
 struct BuildOptions {
   std::optional<Format> quantize;
+  bool only_experts = false;     // Limits `quantize` to the routed experts.
   bool quantize_inputs = false;  // Round each layer's input as the checkpoint declares.
   KvCache kv_cache = KvCache::automatic;
 };

@@ -200,6 +200,8 @@ WeightId Modules::filled(int64_t count, double value) {
 }
 
 void Modules::check_quantize_option() const {
+  require(options_.quantize || !options_.only_experts, "only: expected a format to quantize to");
+  require(found_quantizable_, "only: this model has no experts");
   if (!options_.quantize || found_floats_) return;
   const std::string_view format = to_string(*options_.quantize);
   require(found_requested_format_,
@@ -231,7 +233,9 @@ WeightId Modules::bias_of(const std::string& module, int64_t outputs, bool prese
   return present ? as_stored({.name = module + ".bias", .columns = outputs}) : kAbsent;
 }
 
-Weight Modules::quantizable(const MatrixRef& matrix) {
+Weight Modules::quantizable(const MatrixRef& matrix, bool is_expert) {
+  if (options_.only_experts && !is_expert) return stored_weight(*source_, matrix);
+  found_quantizable_ = true;
   Weight weight = stored_weight(*source_, matrix, options_.quantize);
   found_floats_ |= !is_quantized(source_->encoding(matrix));
   found_requested_format_ |= weight.format == options_.quantize;
@@ -240,7 +244,7 @@ Weight Modules::quantizable(const MatrixRef& matrix) {
 
 // The experts of a layer share one input, so none can have it scaled or rounded in its own way.
 Weight Modules::expert_weight(const MatrixRef& matrix, SharedRounding& rounding) {
-  Weight weight = quantizable(matrix);
+  Weight weight = quantizable(matrix, /*is_expert=*/true);
   require(!checkpoint_.pre_quant_scale(matrix),
           "{}: a pre_quant_scale on an expert is not implemented", matrix.name);
   if (options_.quantize_inputs) rounding.add(matrix.name, checkpoint_.input_quantization(matrix));

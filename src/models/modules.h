@@ -78,7 +78,7 @@ class Modules {
 
   int64_t columns(ValueId x) const;
   void choose_cache(const std::string& module, AttentionOp& op);
-  Weight quantizable(const MatrixRef& matrix);
+  Weight quantizable(const MatrixRef& matrix, bool is_expert = false);
   WeightId bias_of(const std::string& module, int64_t outputs, bool present);
   MoeWeights separate_experts(const std::string& block, int64_t count, int64_t hidden,
                               const ExpertOptions& options, ExpertRoundings& roundings);
@@ -94,7 +94,8 @@ class Modules {
   std::map<std::string, WeightId> filled_;
   bool centred_norms_ = false;
   std::string missing_kv_scale_;  // The first.
-  bool found_floats_ = false;     // Among the weights that `quantize` applies to.
+  bool found_quantizable_ = false;
+  bool found_floats_ = false;  // Among the weights that `quantize` applies to.
   bool found_requested_format_ = false;
 };
 

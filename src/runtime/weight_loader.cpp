@@ -4,12 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <exception>
 #include <utility>
 
 #include "core/error.h"
 #include "core/numeric.h"
+#include "core/parallel.h"
 #include "runtime/allocate.h"
 #include "runtime/packing.h"
 
@@ -58,21 +57,12 @@ std::vector<Batch> group_into_batches(Batch pieces) {
   return batches;
 }
 
-// An exception may not leave a parallel region, so the first one is kept and thrown after it.
 void pack_batch(Batch batch, const WeightReader& reader, int threads, std::byte* to) {
-  std::atomic<bool> failed = false;
-  std::exception_ptr error;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (batch.size() > 1)
-  for (const Piece& piece : batch) {
-    if (failed) continue;
-    try {
-      piece.packing.pack(reader, piece.matrix, piece.first_panel, piece.panels,
-                         to + (piece.offset - batch.front().offset));
-    } catch (...) {
-      if (!failed.exchange(true)) error = std::current_exception();
-    }
-  }
-  if (error) std::rethrow_exception(error);
+  parallel_for(std::ssize(batch), threads, [&](int64_t index) {
+    const Piece& piece = batch[index];
+    piece.packing.pack(reader, piece.matrix, piece.first_panel, piece.panels,
+                       to + (piece.offset - batch.front().offset));
+  });
 }
 
 // Staging buffers that take turns, so that one is packed while the others are copied.

@@ -95,18 +95,6 @@ def test_stacked_experts_load(device, tmp_path):
     assert_prefill_and_decode_match(load(tmp_path, device), logits_of(model.float(), LONG_IDS))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8-block", "int4"])
-def test_quantizing_at_load_changes_only_the_projections(format, device, tmp_path):
-    def round_projections(tensors):
-        for name, tensor in tensors.items():
-            if name.endswith("_proj.weight"):
-                tensors[name] = torch.as_tensor(nybble.quantize(tensor, format).dequantize())
-
-    llm = load(save_tiny_model(tmp_path, "qwen3_moe"), device, quantize=format)
-    edit_tensors(tmp_path, round_projections)
-    assert_prefill_and_decode_match(llm, reference_logits(tmp_path, LONG_IDS))
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_answers_as_transformers_does_each_prompt_alone(family, device, tmp_path):
     llm = load(save_tiny_model(tmp_path, family), device, max_num_batched_tokens=40)

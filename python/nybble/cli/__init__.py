@@ -9,12 +9,23 @@ from typing import Annotated, NoReturn
 import typer
 
 from nybble import _native
-from nybble.cli import bench_layer, bench_model, bench_serve, explain, run, serve
+from nybble.cli import (
+    bench_layer,
+    bench_model,
+    bench_serve,
+    evaluate,
+    explain,
+    quantize,
+    run,
+    serve,
+)
 from nybble.cli.output import note
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("run")(run.run)
 app.command("serve")(serve.serve)
+app.command("quantize")(quantize.quantize)
+app.command("eval")(evaluate.evaluate)
 app.command("explain")(explain.explain)
 
 bench = typer.Typer(help="Measure speed against what the hardware allows.")

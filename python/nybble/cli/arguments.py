@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 FORMATS = "nvfp4, mxfp4, mxfp8, fp8, fp8-channel, fp8-block, int8 or int4"
+TEXT_FILE = 'Plain text, or a .jsonl file with "text" or "messages" on each line.'
 LARGEST_COUNT = 2**31 - 1
 
 _PANEL = "Model"
@@ -25,6 +26,13 @@ Quantize = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+Only = Annotated[
+    str | None,
+    typer.Option(
+        metavar="experts", help="Quantize the routed experts alone.", rich_help_panel=_PANEL
+    ),
+]
+Context = Annotated[int, typer.Option(min=2, help="The most tokens in one sequence.")]
 Activations = Annotated[
     str, typer.Option(help="auto, full, checkpoint, fp8 or int8.", rich_help_panel=_PANEL)
 ]
@@ -88,6 +96,7 @@ def _model_options(
     revision: Revision = None,
     device: Device = "auto",
     quantize: Quantize = None,
+    only: Only = None,
     activations: Activations = "auto",
     kv_cache_dtype: KvCacheDtype = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
