@@ -28,10 +28,10 @@ def kernel_options(
 
 
 def program_options(
-    activations: str, threads: int, kernels: _native.KernelOptions
+    activations: str, threads: int | None, kernels: _native.KernelOptions
 ) -> _native.ProgramOptions:
     return _native.ProgramOptions(
-        checks.text("activations", activations), checks.integer("threads", threads), kernels
+        checks.text("activations", activations), checks.integer("threads", threads or 0), kernels
     )
 
 
