@@ -131,7 +131,7 @@ void add_rule(Cases& cases, DType dtype, Rule rule) {
     decode.turns.push_back({1, i, i});
   }
   add(cases, dtype,
-      {.name = "many sequences", .op = shape(2, 1, 64, 16), .scenario = {ragged, decode, decode}});
+      {.name = "many sequences", .op = shape(2, 1, 32, 64), .scenario = {ragged, decode, decode}});
 }
 
 }  // namespace
