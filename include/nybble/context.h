@@ -27,9 +27,10 @@ class NYBBLE_API Context {
  public:
   // `device` is auto, cpu, cuda or cuda:N. `auto` takes the GPU if the machine has one, and throws
   // if that GPU cannot be used. With 0 threads, the CPU uses as many as the process may.
-  explicit Context(std::string_view device = "auto", int threads = 0);
+  // With a `target`, as in KernelOptions, the GPU stands in for that card.
+  explicit Context(std::string_view device = "auto", int threads = 0, std::string_view target = {});
   // The device that holds `x`.
-  static Context of(const Tensor& x, int threads = 0);
+  static Context of(const Tensor& x, int threads = 0, std::string_view target = {});
 
   DeviceInfo info() const;
   int64_t free_bytes() const;

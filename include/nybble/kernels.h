@@ -19,6 +19,9 @@ struct KernelOptions {
   // so. The lines go where warnings go.
   bool log = false;
   MoeOverlap moe_overlap = MoeOverlap::automatic;
+  // If not empty, a GPU runs the kernels of this card ("a100") or architecture ("sm_80"), within
+  // that card's limits.
+  std::string target;
 };
 
 }  // namespace nybble

@@ -22,7 +22,7 @@ void bind_options(nb::module_& module) {
       .value("on", MoeOverlap::on)
       .value("off", MoeOverlap::off);
   nb::class_<KernelOptions>(module, "KernelOptions")
-      .def(nb::init<std::string, std::vector<std::string>, bool, MoeOverlap>());
+      .def(nb::init<std::string, std::vector<std::string>, bool, MoeOverlap, std::string>());
   nb::class_<ProgramOptions>(module, "ProgramOptions")
       .def("__init__", [](ProgramOptions* self, const std::string& activations, int threads,
                           const KernelOptions& kernels) {

@@ -57,7 +57,7 @@ class MoeOverlap(enum.Enum):
 
 class KernelOptions:
     def __init__(
-        self, forced: str, excluded: list[str], log: bool, moe_overlap: MoeOverlap, /
+        self, forced: str, excluded: list[str], log: bool, moe_overlap: MoeOverlap, target: str, /
     ) -> None: ...
 
 class ProgramOptions:

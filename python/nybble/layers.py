@@ -50,13 +50,16 @@ class Linear(_Layer):
         kernel: str | None = None,
         exclude_kernel: Patterns = None,
         log_kernels: bool = False,
+        target: str | None = None,
     ) -> None:
         self._native = _native.Linear(
             _parameter("weight", weight),
             _parameter("bias", bias),
             _rounding("round_input", round_input),
             program_options(
-                activations, threads, kernel_options(kernel, exclude_kernel, log_kernels)
+                activations,
+                threads,
+                kernel_options(kernel, exclude_kernel, log_kernels, target=target),
             ),
         )
 
@@ -105,6 +108,7 @@ class MoE(_Layer):
         exclude_kernel: Patterns = None,
         log_kernels: bool = False,
         moe_overlap: str = "auto",
+        target: str | None = None,
     ) -> None:
         layer = _native.MoeParameters()
         layer.up = _parameter("up", up)
@@ -132,7 +136,7 @@ class MoE(_Layer):
             program_options(
                 activations,
                 threads,
-                kernel_options(kernel, exclude_kernel, log_kernels, moe_overlap),
+                kernel_options(kernel, exclude_kernel, log_kernels, moe_overlap, target),
             ),
         )
 

@@ -57,6 +57,7 @@ class LLM:
         exclude_kernel: Patterns = None,
         log_kernels: bool = False,
         moe_overlap: str = "auto",
+        target: str | None = None,
         revision: str | None = None,
     ) -> None:
         options = ModelOptions(
@@ -78,6 +79,7 @@ class LLM:
             exclude_kernel=exclude_kernel,
             log_kernels=log_kernels,
             moe_overlap=moe_overlap,
+            target=target,
         ).to_native()
         self.folder = find_model(model, revision=revision, configs_only=random_weights)
         with progress_bar("Loading", in_bytes=True) as progress:

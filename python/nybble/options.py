@@ -11,7 +11,11 @@ Patterns: TypeAlias = str | Sequence[str] | None
 
 
 def kernel_options(
-    kernel: str | None, exclude_kernel: Patterns, log_kernels: bool, moe_overlap: str = "auto"
+    kernel: str | None,
+    exclude_kernel: Patterns,
+    log_kernels: bool,
+    moe_overlap: str = "auto",
+    target: str | None = None,
 ) -> _native.KernelOptions:
     overlap = _native.MoeOverlap.__members__.get(checks.text("moe_overlap", moe_overlap))
     if overlap is None:
@@ -24,6 +28,7 @@ def kernel_options(
         [checks.text("exclude_kernel", pattern) for pattern in patterns],
         bool(log_kernels),
         overlap,
+        checks.text("target", target or ""),
     )
 
 
@@ -60,6 +65,7 @@ class ModelOptions:
     exclude_kernel: Patterns = None
     log_kernels: bool = False
     moe_overlap: str = "auto"
+    target: str | None = None
     only: str | None = None
 
     def to_native(self) -> _native.ModelOptions:
@@ -81,7 +87,7 @@ class ModelOptions:
             memory_share=checks.real("gpu_memory_utilization", self.gpu_memory_utilization or 0),
             prefix_caching=bool(self.enable_prefix_caching),
             kernels=kernel_options(
-                self.kernel, self.exclude_kernel, self.log_kernels, self.moe_overlap
+                self.kernel, self.exclude_kernel, self.log_kernels, self.moe_overlap, self.target
             ),
         )
         native.only_experts = only_experts(self.only)

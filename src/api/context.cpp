@@ -4,6 +4,8 @@
 #include <charconv>
 #include <map>
 #include <mutex>
+#include <string>
+#include <tuple>
 #include <utility>
 
 #include "api/devices.h"
@@ -18,13 +20,14 @@ constexpr int kMaxThreads = 1024;
 constexpr std::string_view kGpuPrefix = "cuda:";
 
 // `number` is the CPU's thread count, or the GPU's index.
-std::shared_ptr<Backend> open_once(DeviceKind kind, int number) {
+std::shared_ptr<Backend> open_once(DeviceKind kind, int number, std::string_view target = {}) {
   static std::mutex mutex;
   // Never destroyed: by the time that statics are, the GPU's driver may be gone.
-  static auto& opened = *new std::map<std::pair<DeviceKind, int>, std::shared_ptr<Backend>>;
+  static auto& opened =
+      *new std::map<std::tuple<DeviceKind, int, std::string>, std::shared_ptr<Backend>>;
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<Backend>& backend = opened[{kind, number}];
-  if (!backend) backend = kind == DeviceKind::cpu ? cpu::open(number) : cuda::open(number);
+  std::shared_ptr<Backend>& backend = opened[{kind, number, std::string(target)}];
+  if (!backend) backend = kind == DeviceKind::cpu ? cpu::open(number) : cuda::open(number, target);
   return backend;
 }
 
@@ -40,24 +43,26 @@ int gpu_index(std::string_view device) {
 
 }  // namespace
 
-Context::Context(std::string_view device, int threads) {
+Context::Context(std::string_view device, int threads, std::string_view target) {
   require(threads >= 0 && threads <= kMaxThreads, "threads: expected 1 to {}, found {}",
           kMaxThreads, threads);
   if (device == "cpu" || (device == "auto" && !has_gpu())) {
+    require(target.empty(), "target: running the plan of '{}' needs a GPU; `explain` needs none",
+            target);
     backend_ = open_once(DeviceKind::cpu, threads);
     return;
   }
   index_ = gpu_index(device);
   try {
-    backend_ = open_once(DeviceKind::cuda, index_);
+    backend_ = open_once(DeviceKind::cuda, index_, target);
   } catch (const Error& error) {
     fail("{}; to run on the CPU, ask for device 'cpu' (--device cpu)", error.what());
   }
 }
 
-Context Context::of(const Tensor& x, int threads) {
-  if (x.device == DeviceKind::cpu) return Context("cpu", threads);
-  return Context(text("{}{}", kGpuPrefix, x.device_index));
+Context Context::of(const Tensor& x, int threads, std::string_view target) {
+  if (x.device == DeviceKind::cpu) return Context("cpu", threads, target);
+  return Context(text("{}{}", kGpuPrefix, x.device_index), 0, target);
 }
 
 DeviceInfo Context::info() const { return info_of(backend_->device()); }
@@ -102,9 +107,10 @@ std::span<const KernelEntry> kernels_for(DeviceKind kind) {
   return kind == DeviceKind::cpu ? cpu::kernels() : cuda::kernels();
 }
 
-Device describe_device(std::string_view target, int threads) {
-  const bool is_present = target == "auto" || target == "cpu" || target.starts_with("cuda");
-  return is_present ? Context(target, threads).backend()->device() : cuda::describe_target(target);
+Device describe_device(std::string_view name, int threads, std::string_view target) {
+  const bool is_present = name == "auto" || name == "cpu" || name.starts_with("cuda");
+  return is_present ? Context(name, threads, target).backend()->device()
+                    : cuda::describe_target(name);
 }
 
 DeviceInfo info_of(const Device& device) {

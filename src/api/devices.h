@@ -11,8 +11,9 @@ namespace nybble {
 
 std::span<const KernelEntry> kernels_for(DeviceKind kind);
 
-// A device as Context names them, or a card that need not be present.
-Device describe_device(std::string_view target, int threads);
+// A device as Context names them, perhaps standing in for `target`, or a card that need not be
+// present.
+Device describe_device(std::string_view name, int threads, std::string_view target = {});
 
 DeviceInfo info_of(const Device& device);
 

@@ -65,8 +65,9 @@ struct LLM::State {
 };
 
 LLM::LLM(const std::string& folder, const ModelOptions& options)
-    : state_(std::make_unique<State>(folder, options,
-                                     Context(options.device, options.threads).backend())) {}
+    : state_(std::make_unique<State>(
+          folder, options,
+          Context(options.device, options.threads, options.kernels.target).backend())) {}
 
 LLM::LLM(LLM&&) noexcept = default;
 LLM& LLM::operator=(LLM&&) noexcept = default;
@@ -109,7 +110,8 @@ engine::Engine& engine_of(LLM& llm) { return llm.state_->engine; }
 
 ModelReport explain_model(const std::string& folder, const ModelOptions& options, int64_t tokens,
                           std::string_view target) {
-  const Device device = describe_device(target.empty() ? options.device : target, options.threads);
+  const Device device = describe_device(target.empty() ? options.device : target, options.threads,
+                                        options.kernels.target);
   const Checkpoint checkpoint = options.random_weights || !has_weights(folder)
                                     ? random_checkpoint(folder, options)
                                     : Checkpoint::open(folder);

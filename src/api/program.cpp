@@ -48,14 +48,15 @@ Timing ProgramState::time(const std::vector<Tensor>& inputs, int replays) {
 ProgramReport ProgramState::explain(const std::vector<Shape>& inputs,
                                     std::string_view target) const {
   const Sizes sizes = sizes_for_inputs(graph_, inputs);
-  return report_program(compile(describe_device(target, options_.threads)), sizes);
+  return report_program(compile(describe_device(target, options_.threads, options_.kernels.target)),
+                        sizes);
 }
 
 ProgramState::Call ProgramState::prepare(const std::vector<Tensor>& inputs) const {
   require(inputs.size() == graph_.inputs.size(), "inputs: expected {}, found {}",
           graph_.inputs.size(), inputs.size());
   const Tensor& first = inputs.front();
-  Call call{.context = Context::of(first, options_.threads)};
+  Call call{.context = Context::of(first, options_.threads, options_.kernels.target)};
   std::vector<Shape> shapes;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Tensor& x = inputs[i];

@@ -152,7 +152,7 @@ LayerBench::LayerBench(const LayerShape& shape, Format format, const std::string
                        const ProgramOptions& options)
     : shape_(shape),
       device_(device),
-      context_(device, options.threads),
+      context_(device, options.threads, options.kernels.target),
       dtype_(context_.info().kind == DeviceKind::cuda ? DType::bf16 : DType::f32),
       copies_(weight_copies(shape, format, context_.info().kind)),
       program_(build_program(shape, copies_, dtype_, options)) {

@@ -2,10 +2,17 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "nybble/tensor.h"
 
 namespace nybble {
+
+// Kernels that suit a device's architecture, but cannot be used on this one.
+struct BarredKernels {
+  std::string pattern;
+  std::string reason;
+};
 
 // All that kernel selection knows of a device, so any machine can plan for any other.
 struct Device {
@@ -18,6 +25,7 @@ struct Device {
   int64_t memory_bytes = 0;
   double bytes_per_second = 1e10;  // Nominal rates, for cost estimates.
   double flops_per_second = 1e11;
+  std::vector<BarredKernels> barred;
 
   // The type that kernels take and give activations in. A pass inserts the casts.
   DType compute_dtype() const { return kind == DeviceKind::cpu ? DType::f32 : DType::bf16; }

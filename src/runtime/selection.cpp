@@ -23,6 +23,9 @@ PlanOrRejection consider(const KernelEntry& kernel, std::span<const KernelEntry>
   for (const std::string& pattern : filter.excluded) {
     if (matches(pattern, kernel)) return Rejection{text("excluded by '{}'", pattern)};
   }
+  for (const auto& [pattern, reason] : problem.device.barred) {
+    if (matches(pattern, kernel)) return Rejection{reason};
+  }
   if (filter.moe_overlap == MoeOverlap::off && kernel.name.ends_with(kOverlapSuffix)) {
     return Rejection{"moe_overlap is off"};
   }

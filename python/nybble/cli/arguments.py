@@ -85,6 +85,14 @@ MoeOverlap = Annotated[
         rich_help_panel=_KERNEL_PANEL,
     ),
 ]
+Target = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CARD",
+        help="Take the kernels of another card or architecture: a100, rtx5090, sm_100.",
+        rich_help_panel=_KERNEL_PANEL,
+    ),
+]
 Temperature = Annotated[
     float | None, typer.Option(help="0 is greedy. By default the model's own setting.")
 ]
@@ -106,6 +114,7 @@ def _model_options(
     exclude_kernel: ExcludeKernel = None,
     moe_overlap: MoeOverlap = "auto",
     log_kernels: LogKernels = False,
+    target: Target = None,
 ) -> None:
     """Only its signature is used. The names are those of `LLM`'s keywords."""
 

@@ -58,12 +58,13 @@ def bench_moe(
     exclude_kernel: arguments.ExcludeKernel = None,
     moe_overlap: arguments.MoeOverlap = "auto",
     log_kernels: arguments.LogKernels = False,
+    target: arguments.Target = None,
 ) -> None:
     """Time a mixture-of-experts layer on random weights, and check its output."""
     routings = _names("--routing", routing)
     if not set(routings) <= {"uniform", "skewed"}:
         raise Error(f"--routing: expected uniform or skewed, found '{routing}'")
-    kernels = kernel_options(kernel, exclude_kernel, log_kernels, moe_overlap)
+    kernels = kernel_options(kernel, exclude_kernel, log_kernels, moe_overlap, target)
     _Run(
         device, threads or 0, activations, kernels, _counts(tokens), routings, peers, plot, as_json
     ).measure({name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]}, formats)
@@ -89,12 +90,13 @@ def bench_linear(
     kernel: arguments.Kernel = None,
     exclude_kernel: arguments.ExcludeKernel = None,
     log_kernels: arguments.LogKernels = False,
+    target: arguments.Target = None,
 ) -> None:
     """Time a linear layer on random weights, and check its output."""
     found: dict[str, LayerShape] = {}
     for name in names or ["4096x4096"]:
         found |= shapes.find_linear_shapes(name)
-    kernels = kernel_options(kernel, exclude_kernel, log_kernels)
+    kernels = kernel_options(kernel, exclude_kernel, log_kernels, target=target)
     _Run(
         device, threads or 0, activations, kernels, _counts(tokens), [None], peers, plot, as_json
     ).measure(found, formats)

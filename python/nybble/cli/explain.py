@@ -19,21 +19,20 @@ def explain(
     tokens: Annotated[
         int, typer.Option(min=1, max=arguments.LARGEST_COUNT, help="The tokens in the step.")
     ] = 1,
-    target: Annotated[
-        str | None, typer.Option(help="Plan for a card that need not be present: sm_80, h100.")
-    ] = None,
     as_json: arguments.Json = False,
     **options: Any,
 ) -> None:
-    """Show a model's formats, its memory, and each op's kernel. Reads no weights."""
-    from nybble import checks
+    """Show a model's formats, its memory, and each op's kernel. Reads no weights.
+
+    A --target need not be present.
+    """
     from nybble.hub import find_model
     from nybble.options import ModelOptions
 
     revision = options.pop("revision")
     native = ModelOptions(**options).to_native()
     folder = find_model(model, revision=revision, configs_only=True)
-    report = _native.explain_model(str(folder), native, tokens, checks.text("target", target or ""))
+    report = _native.explain_model(str(folder), native, tokens, options["target"] or "")
     if as_json:
         print_json(report)
     else:

@@ -2,6 +2,7 @@
 #include <memory>
 #include <mutex>
 #include <type_traits>
+#include <utility>
 
 #include "backends/cuda/device.cuh"
 #include "backends/cuda/families.h"
@@ -140,9 +141,9 @@ class CudaGraph final : public Recording {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int index)
+  CudaBackend(int index, Device device)
       : index_(index),
-        device_(describe_usable_device(index)),
+        device_(std::move(device)),
         device_memory_(make_pool(DriverMemory::Place::device, kKeptDeviceBytes)),
         staging_memory_(make_pool(DriverMemory::Place::pinned_host, kKeptStagingBytes)) {}
 
@@ -160,6 +161,7 @@ class CudaBackend final : public Backend {
 
   void run(Launch launch, const Plan& plan, const LaunchArgs& args) override {
     const CurrentDevice current(index_);
+    const DependentLaunches dependent(device_.architecture >= 90);
     launch(plan, args);
   }
 
@@ -229,9 +231,9 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-extern "C" [[gnu::visibility("default")]] void nybble_cuda_open(int index,
+extern "C" [[gnu::visibility("default")]] void nybble_cuda_open(int index, const Describe& describe,
                                                                 std::shared_ptr<Backend>& backend) {
-  backend = std::make_shared<CudaBackend>(index);
+  backend = std::make_shared<CudaBackend>(index, describe(describe_usable_card(index)));
 }
 static_assert(std::is_same_v<decltype(nybble_cuda_open), PluginEntry>);
 

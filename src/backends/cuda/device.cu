@@ -38,16 +38,20 @@ __global__ void read_through(uint4* vectors, int64_t count) {
   if (digest == 1) vectors->x = 0;  // Keeps the loads alive.
 }
 
-void require_driver() {
+int require_driver() {
   int version = 0;
   cudaDriverGetVersion(&version);
   require(version != 0, "cannot use a GPU: no NVIDIA driver was found");
   require(version / 1000 >= CUDART_VERSION / 1000,
           "cannot use a GPU: this build needs a driver for CUDA {} or later, found one for {}.{}",
           CUDART_VERSION / 1000, version / 1000, version % 1000 / 10);
+  return version;
 }
 
 void require_code_for(const Device& device) {
+  require(device.architecture >= kTargets.front().architecture,
+          "cannot use the {}: it is sm_{}, and nybble needs sm_80 (an A100 or RTX 30) or later",
+          device.name, device.architecture);
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, read_through);
   if (status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction) {
@@ -62,23 +66,10 @@ void require_code_for(const Device& device) {
        device.architecture, built);
 }
 
-// The listed card that the name mentions, or else the newest architecture that is no newer.
-const Target& nearest_target(const Device& device) {
-  const Target* nearest = kTargets.data();
-  for (const Target& card : kTargets) {
-    if (card.architecture > device.architecture) break;
-    if (card.architecture > nearest->architecture ||
-        letters_and_digits(device.name).find(card.name) != std::string::npos) {
-      nearest = &card;
-    }
-  }
-  return *nearest;
-}
-
 }  // namespace
 
-Device describe_usable_device(int index) {
-  require_driver();
+Card describe_usable_card(int index) {
+  const int driver_version = require_driver();
   int count = 0;
   check(cudaGetDeviceCount(&count), "find a GPU");
   require(index >= 0 && index < count, "cannot use GPU {}: expected an index below {}", index,
@@ -91,13 +82,13 @@ Device describe_usable_device(int index) {
                 .processors = properties.multiProcessorCount,
                 .shared_bytes_per_block = static_cast<int64_t>(properties.sharedMemPerBlockOptin),
                 .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
-  const Target& nearest = nearest_target(device);
+  const Target& nearest = nearest_target(device.name, device.architecture);
   device.bytes_per_second = nearest.bytes_per_second;
   device.flops_per_second = nearest.flops_per_second * device.processors / nearest.processors;
 
   const CurrentDevice current(index);
   require_code_for(device);
-  return device;
+  return {device, driver_version};
 }
 
 double measure_read_rate(Backend& backend) {

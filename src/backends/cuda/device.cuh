@@ -4,7 +4,9 @@
 
 #include <cuda_runtime.h>
 
-#include "runtime/backend.h"
+#include <utility>
+
+#include "backends/cuda/plugin.h"
 
 namespace nybble::cuda {
 
@@ -27,8 +29,23 @@ class CurrentDevice {
   int previous_;
 };
 
+// Says, for a while, whether this thread's launches may start before the ones before them end.
+class DependentLaunches {
+ public:
+  explicit DependentLaunches(bool allowed) : previous_(std::exchange(allowed_, allowed)) {}
+  ~DependentLaunches() { allowed_ = previous_; }
+  DependentLaunches(const DependentLaunches&) = delete;
+  DependentLaunches& operator=(const DependentLaunches&) = delete;
+
+  static bool allowed() { return allowed_; }
+
+ private:
+  static inline thread_local bool allowed_ = true;
+  bool previous_;
+};
+
 // Throws, with what is needed, unless this build can run on GPU `index`.
-Device describe_usable_device(int index);
+Card describe_usable_card(int index);
 
 // The backend's device must be current.
 double measure_read_rate(Backend& backend);

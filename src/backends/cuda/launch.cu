@@ -3,6 +3,7 @@
 #include <mutex>
 #include <utility>
 
+#include "backends/cuda/device.cuh"
 #include "backends/cuda/launch.cuh"
 #include "core/error.h"
 
@@ -47,7 +48,8 @@ void check(cudaError_t status, std::string_view what) {
 void launch_untyped(const void* kernel, const LaunchShape& shape, Stream stream, void** arguments) {
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = prepare(kernel) ? 1 : 0;
+  attributes[0].val.programmaticStreamSerializationAllowed =
+      prepare(kernel) && DependentLaunches::allowed() ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
 

@@ -46,7 +46,8 @@ std::filesystem::path plugin_path() {
 
 bool gpu_present() { return !all_gpus_hidden() && has_gpu_device_file(); }
 
-std::shared_ptr<Backend> open(int index) {
+std::shared_ptr<Backend> open(int index, std::string_view target) {
+  const Device imitated = target.empty() ? Device{} : describe_target(target);
   require(!all_gpus_hidden(), "cannot use a GPU: CUDA_VISIBLE_DEVICES hides them all");
   const std::filesystem::path path = plugin_path();
   require(std::filesystem::exists(path),
@@ -58,7 +59,10 @@ std::shared_ptr<Backend> open(int index) {
   void* entry = plugin == nullptr ? nullptr : dlsym(plugin, kPluginEntry);
   if (entry == nullptr) fail("cannot load the CUDA plug-in: {}", dlerror());
   std::shared_ptr<Backend> backend;
-  reinterpret_cast<PluginEntry*>(entry)(index, backend);
+  const Describe describe = [&](const Card& card) {
+    return target.empty() ? card.device : imitate(card.device, imitated);
+  };
+  reinterpret_cast<PluginEntry*>(entry)(index, describe, backend);
   return backend;
 }
 

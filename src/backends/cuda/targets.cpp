@@ -1,5 +1,6 @@
 #include "backends/cuda/targets.h"
 
+#include <algorithm>
 #include <string>
 
 #include "backends/cuda/cuda.h"
@@ -24,6 +25,26 @@ Device describe_target(std::string_view target) {
     known += text("{}{} (sm_{})", known.empty() ? "" : ", ", card.name, card.architecture);
   }
   fail("unknown target '{}': expected one of {}", target, known);
+}
+
+Device imitate(Device card, const Device& target) {
+  // What sm_89 and sm_90 added, every later card has too, except for wgmma.
+  const auto features = [](int architecture) { return std::clamp(architecture, 88, 90); };
+  require(features(card.architecture) >= features(target.architecture),
+          "target: the {} (sm_{}) lacks instructions that the plans for {} (sm_{}) use", card.name,
+          card.architecture, target.name, target.architecture);
+  const std::string reason = text("the {} cannot run it", card.name);
+  if (target.architecture == 90 && card.architecture != 90) {
+    card.barred.push_back({"*.wgmma*", reason});
+  }
+  if (has_tensor_memory(target.architecture) && !has_tensor_memory(card.architecture)) {
+    card.barred.push_back({"*.cublaslt", reason});
+  }
+  card.name = text("{} as {}", card.name, target.name);
+  card.architecture = target.architecture;
+  card.shared_bytes_per_block =
+      std::min(card.shared_bytes_per_block, target.shared_bytes_per_block);
+  return card;
 }
 
 }  // namespace nybble::cuda

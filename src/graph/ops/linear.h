@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include "nybble/format.h"
 #include "nybble/options.h"
 
 namespace nybble {
@@ -14,10 +15,16 @@ struct LinearOp {
 
   Activation activation = Activation::none;
   bool f32_output = false;  // For logits, which stay in f32 on every device.
+  // Unless the format is fp32, a QuantizeOp with these settings has already rounded x, so a kernel
+  // may multiply its codes.
+  Format x_format = Format::fp32;
+  float x_amax = 0;
 
   void visit(auto&& field) {
     field("activation", activation);
     field("f32_output", f32_output);
+    field("x_format", x_format);
+    field("x_amax", x_amax);
   }
 };
 

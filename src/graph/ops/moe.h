@@ -37,6 +37,8 @@ struct MoeOp {
   // Unless the format is fp32, a QuantizeOp with these settings rounds the input of `down`.
   Format inner_format = Format::fp32;
   float inner_amax = 0;
+  Format x_format = Format::fp32;  // As in LinearOp.
+  float x_amax = 0;
 
   bool has_sigmoid() const { return routing >= Routing::sigmoid; }
   bool rounds_inner() const { return inner_format != Format::fp32; }
@@ -52,6 +54,8 @@ struct MoeOp {
     field("weigh_inputs", weigh_inputs);
     field("inner_format", inner_format);
     field("inner_amax", inner_amax);
+    field("x_format", x_format);
+    field("x_amax", x_amax);
   }
 };
 
