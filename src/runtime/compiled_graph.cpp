@@ -1,6 +1,7 @@
 #include "runtime/compiled_graph.h"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -111,6 +112,32 @@ void CompiledGraph::check(const Sizes& sizes) const {
   }
 }
 
+std::vector<Choice> CompiledGraph::choose_kernels(const Sizes& sizes,
+                                                  std::span<const int64_t> value_bytes) const {
+  std::vector<Choice> choices(graph_.nodes.size());
+  std::deque<Problem> problems;
+  for (size_t index = 0; index < choices.size(); ++index) {
+    const Node& node = graph_.nodes[index];
+    if (find_op(node.op).view || value_bytes[node.outputs[0]] == 0) continue;
+    Problem problem = make_problem(graph_, node, sizes, device_, activations_);
+    // A kernel that was asked for by name runs, so nothing may take its work.
+    Choice* previous = index > 0 ? &choices[index - 1] : nullptr;
+    if (previous != nullptr && previous->kernel != nullptr &&
+        previous->kernel->name != filter_.forced) {
+      problem.previous = &problems.back();
+      problem.previous_plan = &previous->plan;
+    }
+    const Choice& choice = choices[index] =
+        select_kernel(problems.emplace_back(std::move(problem)), kernels_, filter_, &uses_[index]);
+    if (previous != nullptr && choice.plan.absorbs_previous) {
+      *previous = {.kernel = choice.kernel,
+                   .plan = {.summary = "inside the next node's launch"},
+                   .absorbed = true};
+    }
+  }
+  return choices;
+}
+
 Schedule CompiledGraph::schedule(const Sizes& sizes) const {
   check(sizes);
   Schedule schedule;
@@ -118,20 +145,15 @@ Schedule CompiledGraph::schedule(const Sizes& sizes) const {
     schedule.value_bytes.push_back(element_count(evaluate(value.type.shape, sizes)) *
                                    size_of(value.type.dtype));
   }
-  std::vector<int64_t> workspace_bytes;
-  for (size_t index = 0; index < graph_.nodes.size(); ++index) {
-    const Node& node = graph_.nodes[index];
-    Choice& choice = schedule.choices.emplace_back();
-    if (!find_op(node.op).view && schedule.value_bytes[node.outputs[0]] > 0) {
-      choice = select_kernel(make_problem(graph_, node, sizes, device_, activations_), kernels_,
-                             filter_, &uses_[index]);
-    }
-    workspace_bytes.push_back(choice.plan.workspace_bytes);
+  schedule.choices = choose_kernels(sizes, schedule.value_bytes);
+  std::vector<NodeNeeds> needs;
+  for (const Choice& choice : schedule.choices) {
+    needs.push_back({choice.plan.workspace_bytes, choice.absorbed});
     // No two nodes share counters, so a kernel may start while the one before it is finishing.
     schedule.counter_offsets.push_back(schedule.counter_bytes);
     schedule.counter_bytes += round_up(choice.plan.counter_bytes, kBufferAlignment);
   }
-  schedule.memory = plan_memory(graph_, schedule.value_bytes, workspace_bytes);
+  schedule.memory = plan_memory(graph_, schedule.value_bytes, needs);
   return schedule;
 }
 

@@ -62,6 +62,8 @@ class CompiledGraph {
 
  private:
   void settle_layouts(const Sizes& sizes);
+  std::vector<Choice> choose_kernels(const Sizes& sizes,
+                                     std::span<const int64_t> value_bytes) const;
   void check(const Sizes& sizes) const;
 
   Graph graph_;

@@ -11,6 +11,8 @@ namespace {
 
 constexpr uintptr_t kOperandAlignment = 16;
 
+void launch_nothing(const Plan& /*plan*/, const LaunchArgs& /*args*/) {}
+
 // The spare memory that an array takes.
 int64_t stand_in_bytes(const void* address, int64_t bytes) {
   const bool aligned = reinterpret_cast<uintptr_t>(address) % kOperandAlignment == 0;
@@ -69,7 +71,9 @@ Instance::Instance(const CompiledGraph& compiled, std::shared_ptr<const Schedule
       const int32_t array = compiled.packed_index(index, slot);
       args.weights.push_back(array == kAbsent ? nullptr : weight_addresses[array]);
     }
-    steps_.push_back({index, &choice, backend_->find_launch(choice.kernel->name), std::move(args)});
+    const Launch launch =
+        choice.absorbed ? launch_nothing : backend_->find_launch(choice.kernel->name);
+    steps_.push_back({index, &choice, launch, std::move(args)});
   }
 }
 
@@ -118,8 +122,10 @@ void Instance::enqueue(Stream stream) {
 
 void Instance::enqueue(Stream stream, const std::function<void(const Step&)>& launch) {
   for (const Copy& copy : copies_before_) backend_->copy(copy.to, copy.from, copy.bytes, stream);
+  const LaunchArgs* absorbed = nullptr;
   for (Step& step : steps_) {
     step.args.stream = stream;
+    step.args.absorbed = std::exchange(absorbed, step.choice->absorbed ? &step.args : nullptr);
     launch(step);
   }
   for (const Copy& copy : copies_after_) backend_->copy(copy.to, copy.from, copy.bytes, stream);

@@ -27,6 +27,8 @@ struct Operand {
   int64_t rows() const { return columns() == 0 ? 0 : count() / columns(); }
 };
 
+struct Plan;
+
 // One node at concrete sizes. Inputs and weights have every position that the op names; an absent
 // weight is null. A node whose outputs are empty is planned, for its layouts, but never launched.
 struct Problem {
@@ -36,6 +38,9 @@ struct Problem {
   std::vector<Operand> inputs;
   std::vector<const Weight*> weights;
   std::vector<Operand> outputs;
+  // The node that is launched just before this one, and its plan, if there is one to build on.
+  const Problem* previous = nullptr;
+  const Plan* previous_plan = nullptr;
 };
 
 // Asks for the weight at position `slot` in a layout. If the weight at `gate_slot` is present, the
@@ -54,8 +59,11 @@ struct Plan {
   // Must not depend on the inputs' sizes: one packed copy serves them all. A present weight that is
   // not named here comes in the dense layout.
   std::vector<WeightUse> weights;
-  int64_t workspace_bytes = 0;  // Scratch, which holds anything at the start.
-  int64_t counter_bytes = 0;    // Scratch that is zero at the start, and must be left so.
+  int64_t workspace_bytes = 0;    // Scratch, which holds anything at the start.
+  int64_t counter_bytes = 0;      // Scratch that is zero at the start, and must be left so.
+  bool absorbs_previous = false;  // The launch also does the work of `Problem::previous`.
+  // The shared memory that the last launch holds on every multiprocessor, if it runs on all.
+  int64_t resident_bytes = 0;
   std::vector<std::byte> parameter_bytes;
 
   // The kernel's own decisions, as any trivially copyable struct.
@@ -91,6 +99,7 @@ struct LaunchArgs {
   void* workspace = nullptr;
   void* counters = nullptr;
   Stream stream = nullptr;
+  const LaunchArgs* absorbed = nullptr;  // The previous node's, if the plan absorbs it.
 };
 
 // Allocates nothing and, on a GPU, only enqueues work, so that it can be recorded.

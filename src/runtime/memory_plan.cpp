@@ -55,7 +55,7 @@ std::vector<ValueId> find_owners(const Graph& graph) {
 }  // namespace
 
 MemoryPlan plan_memory(const Graph& graph, std::span<const int64_t> value_bytes,
-                       std::span<const int64_t> workspace_bytes) {
+                       std::span<const NodeNeeds> needs) {
   const std::vector<ValueId> owners = find_owners(graph);
   std::vector<size_t> last_reader(graph.values.size());
   for (size_t node = 0; node < graph.nodes.size(); ++node) {
@@ -83,8 +83,8 @@ MemoryPlan plan_memory(const Graph& graph, std::span<const int64_t> value_bytes,
         place = arena.take(value_bytes[output], last_reader[output]);
       }
     }
-    plan.workspaces.push_back(arena.take(workspace_bytes[node], node));
-    arena.release_after(node);
+    plan.workspaces.push_back(arena.take(needs[node].workspace_bytes, node));
+    if (!needs[node].runs_with_next) arena.release_after(node);
   }
   plan.arena_bytes = arena.peak_bytes();
   return plan;

@@ -24,10 +24,16 @@ struct MemoryPlan {
   int64_t arena_bytes = 0;
 };
 
+// What the choice of a node's kernel adds to the graph.
+struct NodeNeeds {
+  int64_t workspace_bytes = 0;
+  bool runs_with_next = false;
+};
+
 // Two buffers share bytes only if no node needs both. A view lies where its input does, and a node
 // writes straight to the graph's output where it can; an output that is also an input or an earlier
 // output has to be copied from its place.
 MemoryPlan plan_memory(const Graph& graph, std::span<const int64_t> value_bytes,
-                       std::span<const int64_t> workspace_bytes);
+                       std::span<const NodeNeeds> needs);
 
 }  // namespace nybble

@@ -19,6 +19,7 @@ struct Choice {
   const KernelEntry* kernel = nullptr;  // Null for a view or an empty result, which need none.
   Plan plan;
   std::vector<RejectedKernel> rejected;  // Every other kernel of the op.
+  bool absorbed = false;                 // The next node's launch does the work.
 };
 
 // Throws if the filter names a kernel that does not exist, or forces one that the graph has no use

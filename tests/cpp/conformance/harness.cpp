@@ -38,7 +38,8 @@ void round_to_int8(std::span<float> row) {
 std::optional<Format> narrow_format(const Weight& weight) {
   const Encoding& encoding = weight.encoding;
   if (encoding == encoding_of(Format::int8)) return Format::int8;
-  if (encoding == encoding_of(Format::fp8) || encoding == encoding_of(Format::mxfp4)) {
+  if (encoding == encoding_of(Format::fp8) || encoding == encoding_of(Format::fp8_block) ||
+      encoding == encoding_of(Format::mxfp4)) {
     return Format::fp8;
   }
   return std::nullopt;

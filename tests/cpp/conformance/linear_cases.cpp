@@ -142,6 +142,14 @@ void add_shapes(Cases& cases, DType dtype) {
          .op = {.f32_output = true},
          .steps = steps_at({1, 4, 40})});
   }
+  for (const Format format : {Format::fp8, Format::fp8_block}) {
+    add(cases, dtype,
+        {.name = "deep",
+         .encoding = encoding_of(format),
+         .inputs = 14336,
+         .outputs = 64,
+         .steps = steps_at({3, 130})});
+  }
   add(cases, dtype,
       {.name = "a layer's size", .inputs = 2048, .outputs = 5120, .steps = steps_at({1, 4, 32})});
 }

@@ -7,6 +7,8 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
+#include "backends/cuda/targets.h"
+#include "graph/ops/rms_norm.h"
 #include "support/interpreter.h"
 #include "support/refusals.h"
 #include "support/test_decoder.h"
@@ -98,6 +100,55 @@ TEST_P(Execution, MatchesThePlainGraphOverPrefillAndDecode) {
     EXPECT_LT(relative_error(logits(position, tokens), expected), kLogitsTolerance);
     position += tokens;
   }
+}
+
+// A sum of three terms, one of them gated, then its norm and a linear layer. All three are outputs.
+Graph norm_then_linear(TestWeights& weights, int64_t width) {
+  GraphBuilder b;
+  const Dim tokens = b.symbol("tokens");
+  const auto term = [&](const char* name) { return b.input(name, DType::bf16, {tokens, {width}}); };
+  const std::vector<ValueId> outputs = b.node(
+      RmsNormOp{},
+      {term("x"), term("residual"), term("extra"), b.input("gate", DType::f32, {tokens, {1}})},
+      {b.weight(weights.add_vectors("gain", 1, width))});
+  b.output(
+      b.linear(outputs[RmsNormOp::kNormed],
+               {.up = b.weight(weights.add({"up", 1, 200, width}, encoding_of(Format::nvfp4)))}));
+  for (const ValueId output : outputs) b.output(output);
+  return b.finish();
+}
+
+TEST_P(Execution, MatchesWhenALinearLayerTakesInItsNorm) {
+  constexpr double kTolerance = 8e-3;  // The sum, its norm and the product are each rounded.
+  for (const int64_t width : {200, 2688, 7168}) {
+    const auto weights = std::make_shared<TestWeights>();
+    const Graph graph = norm_then_linear(*weights, width);
+    load(graph, weights);
+    for (const int64_t tokens : {1, 3, 9}) {
+      std::vector<Tensor> inputs;
+      for (int i = 0; i < 3; ++i)
+        inputs.push_back(random_tensor({tokens, width}, i).to(DType::bf16));
+      inputs.push_back(random_tensor({tokens, 1}, 3));
+      const std::vector<Tensor> expected = Interpreter(graph, weights).run({tokens}, inputs);
+      const std::vector<Tensor> found = run({tokens}, inputs);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        EXPECT_LT(relative_error(found[i], expected[i]), kTolerance) << width << " " << tokens;
+      }
+    }
+  }
+}
+
+TEST(Absorption, TakesInANormOfFewRowsUnlessItsKernelWasAskedFor) {
+  TestWeights weights;
+  const Graph graph = norm_then_linear(weights, 2688);
+  const auto norm_kernel = [&](int64_t tokens, const char* forced) {
+    const CompiledGraph compiled(graph, cuda::describe_target("h100"), cuda::kernels(),
+                                 {.filter = {.forced = forced}});
+    return compiled.schedule({tokens}).choices[0].kernel->name;
+  };
+  EXPECT_EQ(norm_kernel(1, ""), "cuda.linear.stream");
+  EXPECT_EQ(norm_kernel(9, ""), "cuda.rms_norm");
+  EXPECT_EQ(norm_kernel(1, "cuda.rms_norm"), "cuda.rms_norm");
 }
 
 TEST_P(Execution, AllocatesNothingAfterReserving) {

@@ -33,7 +33,7 @@ Graph random_graph(std::mt19937& random, int nodes) {
 // Plays a plan: every byte of the arena holds the id of its last writer, and every reader must find
 // the id that it expects.
 void expect_sound(const Graph& graph, const MemoryPlan& plan, std::span<const int64_t> value_bytes,
-                  std::span<const int64_t> workspace_bytes) {
+                  std::span<const NodeNeeds> needs) {
   std::vector<ValueId> arena(plan.arena_bytes);
   std::vector<ValueId> writer(graph.values.size());
   const auto bytes_at = [&](const Place& place, int64_t bytes) {
@@ -46,6 +46,7 @@ void expect_sound(const Graph& graph, const MemoryPlan& plan, std::span<const in
     const auto bytes = bytes_at(plan.values[id], value_bytes[writer[id]]);
     EXPECT_EQ(std::ranges::count(bytes, writer[id]), std::ssize(bytes));
   };
+  size_t first_running = 0;
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
     const bool view = find_op(node.op).view;
@@ -54,9 +55,12 @@ void expect_sound(const Graph& graph, const MemoryPlan& plan, std::span<const in
       EXPECT_NE(plan.values[id].region, Place::Region::nowhere);
       if (!view) std::ranges::fill(bytes_at(plan.values[id], value_bytes[id]), id);
     }
-    std::ranges::fill(bytes_at(plan.workspaces[index], workspace_bytes[index]), kAbsent);
-    std::ranges::for_each(node.inputs, expect_intact);
-    std::ranges::for_each(node.outputs, expect_intact);
+    std::ranges::fill(bytes_at(plan.workspaces[index], needs[index].workspace_bytes), kAbsent);
+    for (size_t running = first_running; running <= index; ++running) {
+      std::ranges::for_each(graph.nodes[running].inputs, expect_intact);
+      std::ranges::for_each(graph.nodes[running].outputs, expect_intact);
+    }
+    if (!needs[index].runs_with_next) first_running = index + 1;
   }
   for (const ValueId id : graph.outputs) EXPECT_NE(plan.values[id].region, Place::Region::arena);
 }
@@ -66,11 +70,12 @@ TEST(MemoryPlan, NeverOverlapsWhatANodeNeeds) {
     std::mt19937 random(seed);
     const Graph graph = random_graph(random, 60);
     std::vector<int64_t> value_bytes(graph.values.size());
-    std::vector<int64_t> workspace_bytes(graph.nodes.size());
+    std::vector<NodeNeeds> needs(graph.nodes.size());
     std::ranges::generate(value_bytes, [&] { return 1 + random() % 2000; });
-    std::ranges::generate(workspace_bytes, [&] { return random() % 3 * 700; });
-    expect_sound(graph, plan_memory(graph, value_bytes, workspace_bytes), value_bytes,
-                 workspace_bytes);
+    std::ranges::generate(needs, [&] {
+      return NodeNeeds{static_cast<int64_t>(random() % 3 * 700), random() % 4 == 0};
+    });
+    expect_sound(graph, plan_memory(graph, value_bytes, needs), value_bytes, needs);
   }
 }
 
@@ -78,7 +83,7 @@ TEST(MemoryPlan, DoesNotGrowWithDepth) {
   std::mt19937 random(1);
   const Graph graph = random_graph(random, 20000);
   const MemoryPlan plan = plan_memory(graph, std::vector<int64_t>(graph.values.size(), 1024),
-                                      std::vector<int64_t>(graph.nodes.size()));
+                                      std::vector<NodeNeeds>(graph.nodes.size()));
   EXPECT_LE(plan.arena_bytes, (9 + 2) * 1024);
 }
 

@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/cuda/matmul/codes.h"
 #include "backends/cuda/matmul/scales.h"
@@ -27,6 +28,7 @@ struct Decoder {
   static constexpr Mma kMma = Codes::kMma;
   static constexpr int kCodeBytes = kPanelRows * kChunkSlots * Codes::kBits / 8;
   static constexpr int kStepWords = Codes::kBits / 4;
+  static constexpr bool kScalesSums = std::is_same_v<Scales<Codes>, SumScales<Codes>>;
 
   Scales<Codes> scales;
 
@@ -51,7 +53,7 @@ struct Decoder {
     return loaded;
   }
 
-  // The weights of one step, short of their rows' factors.
+  // The weights of one step, short of their rows' factors and of any scales left to the sums.
   NYBBLE_HOST_DEVICE void decode(const Loaded& loaded, int step, Fragment& a) const {
     Codes::expand(loaded.words + step * kStepWords, a);
     scales.apply(a, loaded.scales, step);
@@ -68,7 +70,9 @@ constexpr int fragment_slot(int lane, int step, int i) {
 constexpr Mma narrowest_mma(const Encoding& encoding) {
   const bool plain = encoding.scale == ScaleType::none;
   if (encoding.element == Element::int8 && plain) return Mma::int8;
-  if (encoding.element == Element::e4m3 && plain) return Mma::e4m3;
+  const bool whole_chunks =
+      encoding.scale == ScaleType::f32 && encoding.group % (2 * kChunkSlots) == 0;
+  if (encoding.element == Element::e4m3 && (plain || whole_chunks)) return Mma::e4m3;
   const bool mxfp4 = encoding.element == Element::e2m1 && encoding.scale == ScaleType::e8m0;
   return mxfp4 ? Mma::e4m3 : Mma::bf16;
 }
@@ -80,6 +84,7 @@ auto with_decoder(const Encoding& encoding, Mma mma, const Use& use) {
   if (mma == Mma::int8) return use(Decoder<NativeCodes<Mma::int8>, NoScales>{});
   if (mma == Mma::e4m3) {
     if (encoding.element == Element::e2m1) return use(Decoder<E2M1Selectors, E8M0Tables>{});
+    if (encoding.scale != ScaleType::none) return use(Decoder<NativeCodes<Mma::e4m3>, SumScales>{});
     return use(Decoder<NativeCodes<Mma::e4m3>, NoScales>{});
   }
   const int halves = encoding.group % kChunkSlots == 0 ? 1 : 2;

@@ -17,6 +17,9 @@ constexpr double kAddingSplits = 2;
 constexpr double kProcessorBytesPer = 8e4;  // What one multiprocessor can take in.
 constexpr double kCacheBytesPer = 6e6;
 
+constexpr int kPrefetchBytes = 16 << 20;                  // Well within the L2 cache.
+constexpr int kBlockReserve = kStreamStaticBytes + 1024;  // What a block holds beyond its own.
+
 double stream_chunk_microseconds(int tokens) { return tokens > 8 ? 0.024 : 0.0175; }
 double tile_chunk_microseconds(int tokens) { return 0.3 + 0.0032 * tokens; }
 double tile_store_microseconds(int tokens) { return 0.4 + 0.008 * tokens; }
@@ -34,6 +37,18 @@ double read_microseconds(const Product& product, const Load& load, const Device&
 
 int stream_stage_bytes(const Product& product) {
   return kStreamWarps * product.stage_chunks * product.weights.chunk_bytes;
+}
+
+// Adds a stage if it fits, and keeps a second block of the same kernel off the multiprocessor.
+void fill_room(Product& product, int64_t room, const Device& device) {
+  if (product.shared_bytes + stream_stage_bytes(product) <= room) {
+    ++product.stages;
+    product.shared_bytes += stream_stage_bytes(product);
+  }
+  if (2 * product.blocks > device.processors || product.block_tokens > 1) {
+    product.shared_bytes =
+        std::max(product.shared_bytes, static_cast<int>(device.shared_bytes_per_block / 2));
+  }
 }
 
 // Sets the grid of a product whose tile and splits are chosen.
@@ -72,8 +87,9 @@ Fit fit_stream(Product& product, const Load& load, const Device& device) {
   product.stage_chunks = with_decoder(weights.encoding, weights.mma, []<class Decoder>(Decoder) {
     return stream_stage_chunks(Decoder::Codes::kBits);
   });
+  product.prefetch_bytes = kPrefetchBytes / device.processors / kStreamWarps / 128 * 128;
   const int ring_bytes = product.stages * stream_stage_bytes(product);
-  const int64_t row_bytes = staged_row_bytes(weights.chunks);
+  const int64_t row_bytes = staged_row_bytes(weights);
   const int64_t room = device.shared_bytes_per_block - kStreamStaticBytes - ring_bytes;
 
   int rows = 0;  // Of activations, in shared memory.
@@ -116,20 +132,29 @@ void size_rings(Product& product, Product* next, const Device& device) {
   const int half = static_cast<int>(device.shared_bytes_per_block / 2);
   int64_t room = device.shared_bytes_per_block - kStreamStaticBytes;
   if (next != nullptr) {
-    const int64_t beside = room - next->shared_bytes - kStreamStaticBytes - 1024;
+    const int64_t beside = room - next->shared_bytes - kBlockReserve;
     if (product.block_tokens <= 8 && std::max(product.shared_bytes, half) <= beside) {
       room = beside;
     } else {
       size_rings(*next, nullptr, device);
     }
   }
-  if (product.shared_bytes + stream_stage_bytes(product) <= room) {
-    ++product.stages;
-    product.shared_bytes += stream_stage_bytes(product);
+  fill_room(product, room, device);
+}
+
+// In a chain of linear layers, every other one is small enough to start beside the one before.
+int64_t size_linear_rings(Product& product, int64_t resident_bytes, const Device& device) {
+  const int64_t room = device.shared_bytes_per_block - kStreamStaticBytes;
+  if (product.block_tokens > 8) {
+    size_rings(product, nullptr, device);
+    return 0;
   }
-  if (2 * product.blocks > device.processors || product.block_tokens > 1) {
-    product.shared_bytes = std::max(product.shared_bytes, half);
+  if (2 * resident_bytes > device.shared_bytes_per_block &&
+      resident_bytes + product.shared_bytes <= room) {
+    return product.shared_bytes + kBlockReserve;
   }
+  fill_room(product, device.shared_bytes_per_block / 2 + 2 * kBlockReserve, device);
+  return product.blocks == device.processors ? product.shared_bytes + kBlockReserve : 0;
 }
 
 Fit fit_tiled(Product& product, const Load& load, const Device& device) {

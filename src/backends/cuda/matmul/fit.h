@@ -37,5 +37,8 @@ double overlap_gain(const Fit& first);
 // Settles the rings that fit_stream left at their smallest. `next` directly follows `product` as
 // the second product of its layer, or is null.
 void size_rings(Product& product, Product* next, const Device& device);
+// The same for a linear layer, after a launch that holds `resident_bytes` on each multiprocessor.
+// Returns what this one holds.
+int64_t size_linear_rings(Product& product, int64_t resident_bytes, const Device& device);
 
 }  // namespace nybble::cuda

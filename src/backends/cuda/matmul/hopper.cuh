@@ -102,6 +102,10 @@ NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t 
       : "memory");
 }
 
+NYBBLE_DEVICE void prefetch_bulk_to_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // True in one lane. Unlike a test of the lane's number, it lets the compiler issue copies directly.
 NYBBLE_DEVICE bool elect_one() {
   uint32_t elected = 0;

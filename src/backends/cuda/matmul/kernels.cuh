@@ -11,14 +11,26 @@
 
 namespace nybble::cuda {
 
-// Pads bf16 rows that are `stride` columns apart for `product`, and if it runs in 8 bits, quantizes
+// Pads bf16 rows that are `stride` columns apart for `product`, and if it takes 8 bits, quantizes
 // each with a scale of its own.
 void convert_rows(const Product& product, const void* x, int rows, int stride, std::byte* converted,
                   float* scales, Stream stream);
 
+// The operands of a norm of a linear layer's input, if `gain` is not null. See RmsNormOp.
+struct InputNorm {
+  const float* gain = nullptr;
+  const void* residual = nullptr;
+  const void* extra = nullptr;
+  const float* extra_gate = nullptr;
+  void* normed = nullptr;
+  void* sum = nullptr;
+  float epsilon = 0;
+  float share = 0;  // One over the number of columns.
+};
+
 // The few-token kernel. For experts it routes the tokens and finds the pairs' shares itself, and
 // both products write one row per pair.
-void stream_linear(const ProductArgs& args, int tokens, Stream stream);
+void stream_linear(const ProductArgs& args, int tokens, const InputNorm& norm, Stream stream);
 void stream_first_product(const ProductArgs& args, int tokens, const Router& router, Stream stream);
 void stream_second_product(const ProductArgs& args, int tokens, const Router& router,
                            Stream stream);

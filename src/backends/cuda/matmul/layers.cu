@@ -4,6 +4,7 @@
 #include "backends/cuda/matmul/kernels.cuh"
 #include "backends/cuda/ops/rowwise.h"
 #include "graph/ops/linear.h"
+#include "graph/ops/rms_norm.h"
 
 namespace nybble::cuda {
 namespace {
@@ -22,7 +23,7 @@ void feed(ProductArgs& product, const void* x, int rows, int stride, const Conve
   auto* scales = in_workspace<float>(args, input.scales);
   convert_rows(product.product, x, rows, stride, converted, scales, args.stream);
   product.x = converted;
-  if (product.product.weights.mma != Mma::bf16) product.x_scales = scales;
+  if (product.product.x_type != Mma::bf16) product.x_scales = scales;
 }
 
 // The product with x, still without its output.
@@ -49,6 +50,18 @@ void multiply_in_splits(const ProductArgs& whole, int tokens, float* sums, Strea
   finish_splits(whole, tokens, sums, stream);
 }
 
+InputNorm input_norm(const MatmulPlan& plan, const LaunchArgs& norm) {
+  const void* residual = norm.inputs[RmsNormOp::kResidual];
+  return {.gain = static_cast<const float*>(norm.weights[RmsNormOp::kGain]),
+          .residual = residual,
+          .extra = norm.inputs[RmsNormOp::kExtra],
+          .extra_gate = static_cast<const float*>(norm.inputs[RmsNormOp::kExtraGate]),
+          .normed = norm.outputs[RmsNormOp::kNormed],
+          .sum = residual == nullptr ? nullptr : norm.outputs[RmsNormOp::kSum],
+          .epsilon = plan.norm_epsilon,
+          .share = 1.0F / static_cast<float>(plan.first.columns)};
+}
+
 template <bool kTiled>
 void launch_linear(const Plan& chosen, const LaunchArgs& args) {
   const auto plan = chosen.parameters<MatmulPlan>();
@@ -56,8 +69,11 @@ void launch_linear(const Plan& chosen, const LaunchArgs& args) {
   product.out = args.outputs[0];
   product.out_dtype = plan.output_dtype;
   product.out_columns = plan.first.features;
-  if (!kTiled) {
-    stream_linear(product, plan.tokens, args.stream);
+  if (args.absorbed != nullptr) {
+    product.x = static_cast<const std::byte*>(args.absorbed->inputs[RmsNormOp::kX]);
+    stream_linear(product, plan.tokens, input_norm(plan, *args.absorbed), args.stream);
+  } else if (!kTiled) {
+    stream_linear(product, plan.tokens, {}, args.stream);
   } else if (plan.first.splits == 1) {
     multiply_tiles(product, {.tokens = plan.tokens}, args.stream);
   } else {

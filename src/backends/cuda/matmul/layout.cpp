@@ -98,10 +98,12 @@ void unpack_panel(const Decoder& decoder, const std::byte* panel, const PackedSh
         constexpr int kWordColumns = 2 * slot_columns(Decoder::kMma);
         for (int i = 0; i < 4; ++i) {
           const int row = fragment_row(lane, i);
+          float factor = factors[row];
+          if constexpr (Decoder::kScalesSums) factor *= loaded.scales.of[i % 2];
           const int64_t first =
               (chunk * kChunkSlots + fragment_slot(lane, step, i)) * kWordColumns / 2;
           for (int j = 0; j < kWordColumns && first + j < columns; ++j) {
-            values[row * columns + first + j] = word_element(Decoder::kMma, a[i], j) * factors[row];
+            values[row * columns + first + j] = word_element(Decoder::kMma, a[i], j) * factor;
           }
         }
       }

@@ -14,6 +14,7 @@
 #include "core/error.h"
 #include "graph/ops/embedding.h"
 #include "graph/ops/linear.h"
+#include "graph/ops/rms_norm.h"
 
 namespace nybble::cuda {
 namespace {
@@ -32,14 +33,17 @@ Mma choose_mma(const Problem& problem, const Weight& weight) {
   return could_overflow ? Mma::bf16 : narrowest;
 }
 
-Product describe(const Problem& problem, const Weight& weight, bool gated, Activation activation) {
+Product describe(const Problem& problem, Path path, const Weight& weight, bool gated,
+                 Activation activation) {
   const Mma mma = choose_mma(problem, weight);
+  const Mma x_type = path == Path::stream ? Mma::bf16 : mma;  // That kernel quantizes x itself.
   const int64_t rows = gated ? 2 * round_up(weight.rows, kPanelRows / 2) : weight.rows;
   const auto columns = static_cast<int>(weight.columns);
   return {.weights = PackedShape(weight.encoding, mma, rows, columns),
           .features = static_cast<int>(weight.rows),
           .columns = columns,
-          .x_row_bytes = round_up(columns * 2 / slot_columns(mma), kPieceBytes),
+          .x_type = x_type,
+          .x_row_bytes = round_up(columns * 2 / slot_columns(x_type), kPieceBytes),
           .gated = gated,
           .activation = activation};
 }
@@ -69,18 +73,18 @@ int64_t reserve(Plan& plan, int64_t bytes) {
 
 // For bf16 rows that are `stride` columns apart.
 ConvertedInput plan_input(Plan& plan, const Product& product, int64_t rows, int stride) {
-  if (product.weights.mma == Mma::bf16 && 2 * stride == product.x_row_bytes) return {};
+  if (product.x_type == Mma::bf16 && 2 * stride == product.x_row_bytes) return {};
   return {true, reserve(plan, rows * product.x_row_bytes), reserve(plan, rows * 4)};
 }
 
 // What linear layers and experts share: the product with x.
 template <class Op>
-MatmulPlan plan_first_product(const Problem& problem, Plan& plan) {
+MatmulPlan plan_first_product(const Problem& problem, Path path, Plan& plan) {
   const bool gated = problem.weights[Op::kGate] != nullptr;
   const Activation activation = problem.node.as<Op>().activation;
   MatmulPlan matmul{.tokens = static_cast<int>(std::max<int64_t>(problem.inputs[Op::kX].rows(), 1)),
                     .output_dtype = problem.outputs[0].dtype,
-                    .first = describe(problem, *problem.weights[Op::kUp], gated, activation)};
+                    .first = describe(problem, path, *problem.weights[Op::kUp], gated, activation)};
   const Product& first = matmul.first;
   plan.weights.push_back(
       {Op::kUp, &fragment_layout(first.weights.mma), gated ? Op::kGate : kAbsent});
@@ -88,16 +92,40 @@ MatmulPlan plan_first_product(const Problem& problem, Plan& plan) {
   return matmul;
 }
 
+// Whether the node before is a norm of x, of so few rows that every block can do it for itself.
+bool absorbs_norm(const Problem& problem, const MatmulPlan& matmul) {
+  constexpr int kMostPasses = 3;
+  constexpr int kPassColumns = kStreamWarps * 32 * kPieceBytes / 2;
+  const Problem* norm = problem.previous;
+  return norm != nullptr && norm->node.is<RmsNormOp>() &&
+         norm->node.outputs[RmsNormOp::kNormed] == problem.node.inputs[LinearOp::kX] &&
+         norm->weights[RmsNormOp::kGain] != nullptr && !matmul.workspace.x.needed &&
+         matmul.first.block_tokens == matmul.tokens &&
+         matmul.tokens * ceil_div(matmul.first.columns, kPassColumns) <= kMostPasses;
+}
+
+// Sets what a few-token launch does with the one before it.
+void follow_previous(const Problem& problem, MatmulPlan& matmul, Plan& plan) {
+  plan.absorbs_previous = absorbs_norm(problem, matmul);
+  const Plan* before = problem.previous_plan;
+  if (plan.absorbs_previous) {
+    matmul.norm_epsilon = problem.previous->node.as<RmsNormOp>().epsilon;
+    before = problem.previous->previous_plan;
+  }
+  plan.resident_bytes = size_linear_rings(
+      matmul.first, before != nullptr ? before->resident_bytes : 0, problem.device);
+}
+
 template <Path kPath>
 PlanOrRejection plan_linear(const Problem& problem) {
   if (auto rejection = check_sizes(problem, problem.inputs[LinearOp::kX].rows())) return *rejection;
   Plan plan;
-  MatmulPlan matmul = plan_first_product<LinearOp>(problem, plan);
+  MatmulPlan matmul = plan_first_product<LinearOp>(problem, kPath, plan);
   Product& product = matmul.first;
   const Fit fit = (kPath == Path::stream ? fit_stream : fit_tiled)(
       product, {.tokens = matmul.tokens}, problem.device);
   if (!fit.refusal.empty()) return Rejection{fit.refusal};
-  if (kPath == Path::stream) size_rings(product, nullptr, problem.device);
+  if (kPath == Path::stream) follow_previous(problem, matmul, plan);
   if (product.splits > 1) {
     const int64_t rows = int64_t{product.splits} * matmul.tokens;
     matmul.workspace.split_sums = reserve(plan, rows * product.weights.panels * kPanelRows * 4);
@@ -131,8 +159,8 @@ PlanOrRejection plan_moe(const Problem& problem) {
                           kMaxExpertGroups)};
   }
   Plan plan;
-  MatmulPlan matmul = plan_first_product<MoeOp>(problem, plan);
-  matmul.second = describe(problem, down, false, Activation::none);
+  MatmulPlan matmul = plan_first_product<MoeOp>(problem, kPath, plan);
+  matmul.second = describe(problem, kPath, down, false, Activation::none);
   matmul.experts = static_cast<int>(down.matrices);
   matmul.moe = op;
   plan.weights.push_back({MoeOp::kDown, &fragment_layout(matmul.second.weights.mma)});

@@ -36,8 +36,12 @@ constexpr int kStreamMaxPairs = 128;  // Of a token and one of its experts.
 constexpr int kStreamMaxExperts = 512;
 constexpr int kStreamStaticBytes = 4352;
 constexpr int stream_stage_chunks(int slot_bits) { return 16 / slot_bits; }
+// Activations arrive in bf16, and are quantized where they lie.
+constexpr int staged_chunk_bytes(Mma mma) { return kChunkInputBytes * slot_columns(mma); }
 // The odd piece spreads the rows over the banks.
-constexpr int staged_row_bytes(int chunks) { return chunks * kChunkInputBytes + kPieceBytes; }
+constexpr int staged_row_bytes(const PackedShape& shape) {
+  return shape.chunks * staged_chunk_bytes(shape.mma) + kPieceBytes;
+}
 constexpr int stream_partial_bytes(int tokens) {
   return kStreamWarps * kPanelRows * round_up(tokens, 8) * 4;
 }
@@ -56,9 +60,10 @@ constexpr int tiled_stage_bytes(int chunk_bytes, int tile_tokens, int stage_chun
 // One matrix product, and how it is launched.
 struct Product {
   PackedShape weights;
-  int features = 0;     // Outputs per token.
-  int columns = 0;      // Inputs per token.
-  int x_row_bytes = 0;  // Those, in the tensor cores' type and padded with zeros to whole pieces.
+  int features = 0;        // Outputs per token.
+  int columns = 0;         // Inputs per token.
+  Mma x_type = Mma::bf16;  // Of those, in memory.
+  int x_row_bytes = 0;     // Padded with zeros to whole pieces.
   bool gated = false;
   Activation activation = Activation::none;
 
@@ -67,6 +72,7 @@ struct Product {
   int stages = 0;
   int stage_chunks = 0;
   int shared_bytes = 0;
+  int prefetch_bytes = 0;  // What each warp asks of the L2 cache, beyond its ring, while it waits.
   // A linear layer with too few tiles for the card is also cut along its columns.
   int splits = 1;
   int split_chunks = 0;
@@ -102,6 +108,7 @@ struct MatmulPlan {
   DType output_dtype = DType::bf16;
   Product first;
   MatmulWorkspace workspace;
+  float norm_epsilon = 0;  // Of an absorbed norm.
 
   // Experts only.
   Product second;

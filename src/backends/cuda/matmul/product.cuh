@@ -16,7 +16,7 @@ struct ProductArgs {
   const std::byte* panels = nullptr;
   const float* bias = nullptr;  // [matrices, features]
   const float* gate_bias = nullptr;
-  const std::byte* x = nullptr;     // Rows of product.x_row_bytes, in the tensor cores' type.
+  const std::byte* x = nullptr;     // Rows of product.x_row_bytes.
   const float* x_scales = nullptr;  // One per row of x, if that is quantized.
   void* out = nullptr;
   DType out_dtype = DType::bf16;
@@ -30,6 +30,32 @@ struct ProductArgs {
   // The output column of a panel's row g, or of row g + 8 if `upper`.
   NYBBLE_DEVICE int feature(int panel_index, int g, int upper) const {
     return product.gated ? panel_index * 8 + g : panel_index * kPanelRows + upper * 8 + g;
+  }
+};
+
+// Keeps a lane's sums in units of its two rows' current scales, for a decoder that leaves its
+// scales to the sums. That costs as much as scaling each chunk's own sums, without their registers.
+template <class Decoder>
+struct SumUnits {
+  float scales[2] = {1, 1};
+
+  // Before each chunk's products. The first `count` of `sums` are tiles, as in mma_bf16.
+  template <class Sum>
+  NYBBLE_DEVICE void enter(const typename Decoder::Loaded& chunk, Sum* sums, int count) {
+    if constexpr (Decoder::kScalesSums) {
+      for (int row = 0; row < 2; ++row) scales[row] = __fdividef(scales[row], chunk.scales.of[row]);
+      leave(sums, count);
+      for (int row = 0; row < 2; ++row) scales[row] = chunk.scales.of[row];
+    }
+  }
+
+  // After the last.
+  template <class Sum>
+  NYBBLE_DEVICE void leave(Sum* sums, int count) const {
+    if constexpr (Decoder::kScalesSums) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) sums[i] *= scales[i / 2 % 2];
+    }
   }
 };
 

@@ -1,11 +1,8 @@
 // Passes over a product's rows: converting its input, and finishing sums that were split.
 
-#include <cuda_fp8.h>
-
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/kernels.cuh"
-#include "backends/cuda/ops/octet.cuh"
-#include "formats/block_codec.h"
+#include "backends/cuda/matmul/narrowing.cuh"
 
 namespace nybble::cuda {
 namespace {
@@ -13,19 +10,11 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kMostRowThreads = 1024;
 
-// NaN if any is, so that it reaches the result through the scale.
-NYBBLE_DEVICE float largest_in_block(uint32_t magnitude_bits) {
+NYBBLE_DEVICE uint32_t largest_in_block(uint32_t bits) {
   __shared__ uint32_t by_warp[kMostRowThreads / kWarpThreads];
-  by_warp[warp_index()] = __reduce_max_sync(kAllLanes, magnitude_bits);
+  by_warp[warp_index()] = __reduce_max_sync(kAllLanes, bits);
   __syncthreads();
-  return __uint_as_float(
-      __reduce_max_sync(kAllLanes, by_warp[min(lane_index(), blockDim.x / kWarpThreads - 1)]));
-}
-
-template <Mma kMma>
-NYBBLE_DEVICE uint32_t encode_two(float low, float high) {
-  if (kMma == Mma::e4m3) return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
-  return (__float2int_rn(low) & 0xFF) | (__float2int_rn(high) & 0xFF) << 8;
+  return __reduce_max_sync(kAllLanes, by_warp[min(lane_index(), blockDim.x / kWarpThreads - 1)]);
 }
 
 // One block per row.
@@ -36,7 +25,7 @@ __global__ __launch_bounds__(kMostRowThreads) void convert_kernel(const void* x,
                                                                   float* scales) {
   const int64_t row = blockIdx.x;
   const auto load = [&](int column) {
-    return load_octet(x, DType::bf16, row * stride + column, columns - column).widen();
+    return load_octet(x, DType::bf16, row * stride + column, columns - column);
   };
   converted += row * row_bytes;
   let_next_kernel_start();
@@ -44,26 +33,17 @@ __global__ __launch_bounds__(kMostRowThreads) void convert_kernel(const void* x,
 
   if constexpr (kMma == Mma::bf16) {
     for (int column = threadIdx.x * kOctet; column < columns; column += blockDim.x * kOctet) {
-      store_octet(converted, DType::bf16, column, kOctet, load(column));
+      store_octet(converted, DType::bf16, column, kOctet, load(column).widen());
     }
   } else {
     uint32_t bits = 0;
     for (int column = threadIdx.x * kOctet; column < columns; column += blockDim.x * kOctet) {
-      for (const float value : load(column).at) bits = max(bits, __float_as_uint(fabsf(value)));
+      bits = max(bits, largest_bits(load(column)));
     }
-    const float amax = largest_in_block(bits);
-    // A power of two costs E4M3 no precision, and rounds the same if the largest value moves a
-    // little.
-    const float step = block_scale(kMma == Mma::e4m3 ? Format::mxfp8 : Format::int8, amax).step;
-    const float inverse = 1 / step;
-    if (threadIdx.x == 0) scales[row] = isnan(amax) ? amax : step;
+    const Narrower<kMma> narrower(largest_in_block(bits));
+    if (threadIdx.x == 0) scales[row] = narrower.scale();
     for (int column = threadIdx.x * kOctet; column < row_bytes; column += blockDim.x * kOctet) {
-      const Octet values = load(column);
-      const auto two = [&](int i) {
-        return encode_two<kMma>(values.at[i] * inverse, values.at[i + 1] * inverse);
-      };
-      *reinterpret_cast<uint2*>(converted + column) = {two(0) | two(2) << 16, two(4) | two(6)
-                                                                                           << 16};
+      *reinterpret_cast<uint2*>(converted + column) = narrower.encode(load(column).widen());
     }
   }
 }
@@ -99,7 +79,7 @@ __global__ __launch_bounds__(kThreads) void finish_kernel(const __grid_constant_
 
 void convert_rows(const Product& product, const void* x, int rows, int stride, std::byte* converted,
                   float* scales, Stream stream) {
-  const Mma mma = product.weights.mma;
+  const Mma mma = product.x_type;
   // Many rows fill the card by themselves; a few should each be done in one pass.
   const int threads = std::min(round_up(ceil_div(product.columns, kOctet), kWarpThreads),
                                rows > 512 ? kThreads : kMostRowThreads);

@@ -33,6 +33,14 @@ struct RowToPack {
     return column < rows.columns ? per_group.as<T>()[row * rows.groups() + group] : T{};
   }
 
+  // Among this row's float scales.
+  int largest_exponent() const {
+    const auto* own = rows.scales.as<float>() + row * rows.groups();
+    float largest = 0x1p-126F;
+    for (int i = 0; i < rows.groups(); ++i) largest = std::max(largest, std::abs(own[i]));
+    return std::ilogb(largest);
+  }
+
   // Puts `half` in this row's half of a pair, turns the pair left, and adds it to a word.
   void deposit(int chunk, int word, uint32_t half, int turn = 0) const {
     std::byte* at = scales + ptrdiff_t{chunk} * chunk_bytes + 4 * word;
@@ -167,6 +175,41 @@ struct E8M0Tables {
   }
 };
 
+// Float scales for the FP8 tensor cores, one per row and chunk. Those cannot multiply the codes, so
+// they are left to the sums. A block below 2^-60 of its row's largest becomes zero.
+template <class Codes>
+struct SumScales {
+  struct Loaded {
+    float of[2];
+  };
+
+  static constexpr int bytes() { return 64; }
+
+  NYBBLE_HOST_DEVICE static Loaded load(const std::byte* scales, int g) {
+    uint32_t words[2];
+    load_words<2>(scales + 8 * g, words);
+    return {{float_from_bits(words[0]), float_from_bits(words[1])}};
+  }
+
+  NYBBLE_HOST_DEVICE static void apply(Fragment& /*a*/, const Loaded& /*loaded*/, int /*step*/) {}
+
+  static float pack_row(const RowToPack& row) {
+    constexpr int64_t kChunkColumns = 128;
+    const int exponent = row.largest_exponent();
+    for (int chunk = 0; chunk < row.chunks; ++chunk) {
+      float scale =
+          std::ldexp(row.stored<float>(row.rows.scales, chunk * kChunkColumns), -exponent);
+      if (std::abs(scale) < 0x1p-60F) {
+        std::fill_n(row.codes + chunk * kChunkColumns, kChunkColumns, 0);
+        scale = 1;
+      }
+      const int place = row.row % 8 * 2 + row.row / 8;
+      memcpy(row.scales + ptrdiff_t{chunk} * row.chunk_bytes + 4 * place, &scale, sizeof scale);
+    }
+    return std::ldexp(1.0F, exponent);
+  }
+};
+
 // Float scales, rounded to bf16 relative to a power of two for the row, and perhaps zero points.
 template <class Codes>
 struct FloatScales {
@@ -199,10 +242,7 @@ struct FloatScales {
   }
 
   float pack_row(const RowToPack& row) const {
-    const auto* stored = row.rows.scales.as<float>() + row.row * row.rows.groups();
-    float largest = 0x1p-126F;
-    for (int i = 0; i < row.rows.groups(); ++i) largest = std::max(largest, std::abs(stored[i]));
-    const int exponent = std::ilogb(largest);
+    const int exponent = row.largest_exponent();
     for (int i = 0; i < row.chunks * halves; ++i) {
       const int64_t column = int64_t{i} * 64 / halves;
       const int word = i % halves * 8 + row.row % 8;

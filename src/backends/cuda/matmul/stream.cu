@@ -12,6 +12,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/hopper.cuh"
 #include "backends/cuda/matmul/kernels.cuh"
+#include "backends/cuda/matmul/staging.cuh"
 #include "backends/cuda/matmul/tensor_cores.cuh"
 
 namespace nybble::cuda {
@@ -25,6 +26,7 @@ struct StreamArgs {
   ProductArgs operands;
   StreamSchedule schedule;
   Router router;
+  InputNorm norm;
   int tokens = 0;
 };
 
@@ -75,30 +77,6 @@ struct Routes {
   }
 };
 
-// Starts to copy `count` rows of x to shared memory, padded with zeros. `row_of` gives the row of x
-// that each stands for, or -1 for none.
-template <class RowOf>
-NYBBLE_DEVICE void stage_rows(const ProductArgs& args, int count, uint32_t to,
-                              const RowOf& row_of) {
-  const int chunks = args.product.weights.chunks;
-  const int row_bytes = args.product.x_row_bytes;
-  // The first warps, which route, are the last to get a share.
-#pragma unroll 1
-  for (int offset = (kThreads - 1 - threadIdx.x) * kPieceBytes; offset < chunks * kChunkInputBytes;
-       offset += kThreads * kPieceBytes) {
-    const bool inside = offset < row_bytes;
-    const std::byte* from = args.x + (inside ? offset : 0);
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const int row = row_of(i);
-      if (row < 0) continue;
-      copy_async_16(to + i * staged_row_bytes(chunks) + offset, from + int64_t{row} * row_bytes,
-                    inside);
-    }
-  }
-  commit_async_copies();
-}
-
 // A warp's ring, which runs ahead of the products from one panel into the next.
 template <class Decoder>
 struct WeightRing {
@@ -133,12 +111,24 @@ struct WeightRing {
     from += stage_bytes();
     run_bytes -= bytes;
   }
+
+  // Has the L2 cache fetch what follows the first `ring_bytes` from `start`, within its matrix.
+  NYBBLE_DEVICE void prefetch(const StreamCursor& start, int matrix, int ring_bytes) const {
+    const std::byte* first =
+        operands.panel(matrix, start.panel) + start.chunk * decoder.chunk_bytes() + ring_bytes;
+    const auto bytes =
+        static_cast<int>(min(operands.panel(matrix + 1, 0) - first,
+                             ptrdiff_t{min(start.left * decoder.chunk_bytes() - ring_bytes,
+                                           operands.product.prefetch_bytes)}));
+    if (bytes > 0 && elect_one()) prefetch_bulk_to_l2(first, bytes);
+  }
 };
 
 template <int kTokenTiles, class Decoder>
 NYBBLE_DEVICE void multiply_chunk(const Decoder& decoder, const typename Decoder::Loaded& loaded,
                                   const uint32_t (&x)[kTokenTiles], int x_offset,
-                                  SumOf<Decoder::kMma> (&sums)[2][4]) {
+                                  SumOf<Decoder::kMma> (&sums)[2][4], SumUnits<Decoder>& units) {
+  units.enter(loaded, &sums[0][0], 8);
 #pragma unroll
   for (int step = 0; step < kChunkSteps; step += 2) {
     Fragment a[2];
@@ -161,10 +151,12 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     const __grid_constant__ StreamArgs args, const __grid_constant__ Decoder decoder) {
   using Ring = WeightRing<Decoder>;
   constexpr bool kRouted = kRole != Role::linear;
+  constexpr int kChunkBytes = staged_chunk_bytes(Decoder::kMma);
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ uint64_t barriers[kStreamWarps][kStreamMaxStages];
   __shared__ __align__(16) Routes routes;
-  static_assert(sizeof barriers + sizeof routes + 128 <= kStreamStaticBytes);
+  __shared__ float x_scales[2 * kStreamMaxTokens];
+  static_assert(sizeof barriers + sizeof routes + sizeof x_scales + 128 <= kStreamStaticBytes);
   const ProductArgs& operands = args.operands;
   const PackedShape& shape = operands.product.weights;
   const int stages = operands.product.stages;
@@ -174,9 +166,10 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   if (kRole != Role::first_product) let_next_kernel_start();
 
   auto* partial_sums = reinterpret_cast<float4(*)[kTokenTiles][kWarpThreads]>(shared);
-  const uint32_t rings = shared_address(shared) + stream_partial_bytes(kTokenTiles * 8);
+  constexpr int kRingsOffset = stream_partial_bytes(kTokenTiles * 8);
+  const uint32_t rings = shared_address(shared) + kRingsOffset;
   const int ring_bytes = stages * Ring::kStageChunks * decoder.chunk_bytes();
-  const uint32_t staged_x = rings + kStreamWarps * ring_bytes;
+  const StagedRows staged(shared + kRingsOffset + kStreamWarps * ring_bytes, shape);
   Ring ring{operands, decoder, held(rings + warp * ring_bytes),
             held(shared_address(barriers[warp])), cache_policy(gridDim.y == 1)};
   if (lane < stages) init_barrier(ring.barriers + 8 * lane, 1);
@@ -190,8 +183,9 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   const auto output_row = [&](int group, int token) {
     return kRouted ? routes.pairs[group][token] : token < tokens ? first_token + token : -1;
   };
-  const auto stage_tokens = [&] {
-    stage_rows(operands, tokens, staged_x, [&](int token) { return first_token + token; });
+  const auto for_each_token = [&](const auto& visit) {
+#pragma unroll 1
+    for (int token = 0; token < tokens; ++token) visit(token, first_token + token);
   };
 
   // For several routed tokens this is only a guess.
@@ -214,7 +208,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
       route.choose<kStreamMaxExperts>(chosen);
       routes.add_token(tokens, top_k, warp, lane);
     }
-    if (kRole == Role::first_product) stage_tokens();
+    if (kRole == Role::first_product) staged.start_copying(operands, for_each_token);
     __syncthreads();
     if (tokens > 1) {
       share = args.schedule.share(routes.form_groups(tokens, top_k, warp, lane), blockIdx.x);
@@ -229,6 +223,9 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     if (lane < top_k)
       (weighs ? routes.pair_shares : args.router.pair_shares)[warp * top_k + lane] = own;
   }
+  const bool normalizes = kRole == Role::linear && args.norm.gain != nullptr;
+  const Octet gains =
+      normalizes ? staged.load_first_gains(args.norm, operands.product.columns) : Octet{};
   ring.next = cursor;
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) ring.fill(stage, matrix_of);
@@ -239,23 +236,41 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     terms.load(operands, matrix_of(cursor.group), cursor.panel, lane / 4);
   };
   load_terms();
+  if (kRole != Role::first_product && cursor.left > 0) {
+    ring.prefetch(cursor, matrix_of(cursor.group), ring_bytes);
+  }
   const int continuers = __popc(__ballot_sync(
       kAllLanes, lane > warp && lane < kStreamWarps && args.schedule.continues(share, warp, lane)));
 
   // The second product stages its two groups' rows, by token. With one expert a token, they differ.
   const int first_group = args.schedule.group_of(share.first_panel);
   const int group_rows = kRole == Role::second_product && top_k > 1 ? tokens : 0;
-  if (kRole != Role::first_product) wait_for_previous_kernel();
-  if (kRole == Role::linear) stage_tokens();
-  if (kRole == Role::second_product && share.first_panel < share.end_panel) {
+  const auto place_of = [&](int group, int token) {
+    return (group - first_group) * group_rows + token;
+  };
+  const auto for_each_row = [&](const auto& visit) {
+    if (kRole != Role::second_product) return for_each_token(visit);
+    if (share.first_panel == share.end_panel) return;
 #pragma unroll 1
     for (int group = first_group; group <= args.schedule.group_of(share.end_panel - 1); ++group) {
-      const int offset = (group - first_group) * group_rows * staged_row_bytes(shape.chunks);
-      stage_rows(operands, tokens, staged_x + offset,
-                 [&](int token) { return output_row(group, token); });
+      for_each_token([&](int token, int /*row*/) {
+        if (const int row = output_row(group, token); row >= 0) visit(place_of(group, token), row);
+      });
     }
+  };
+  // The partial sums are not in use yet.
+  auto* partials = reinterpret_cast<StagedRows::Partials*>(shared);
+  static_assert(2 * sizeof *partials <= kRingsOffset);
+  if (kRole != Role::first_product) wait_for_previous_kernel();
+  if (normalizes) {
+    staged.normalize(operands, args.norm, tokens, gains, partials[0]);
+  } else if (kRole != Role::first_product) {
+    staged.start_copying(operands, for_each_row);
   }
   wait_for_async_copies<0>();
+  if constexpr (Decoder::kMma != Mma::bf16) {
+    staged.narrow<Decoder::kMma>(for_each_row, partials[1], x_scales);
+  }
   __syncthreads();
 
   RingPosition position;
@@ -265,13 +280,12 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       // The sums of a token that is absent come from whatever is there, and are dropped.
-      const int row =
-          (cursor.group - first_group) * group_rows + min(tile * 8 + lane % 8, tokens - 1);
-      x[tile] = staged_x + row * staged_row_bytes(shape.chunks) + cursor.chunk * kChunkInputBytes +
-                lane / 8 * kPieceBytes;
+      const int place = place_of(cursor.group, min(tile * 8 + lane % 8, tokens - 1));
+      x[tile] = staged.address(place) + cursor.chunk * kChunkBytes + lane / 8 * kPieceBytes;
     }
 
     SumOf<Decoder::kMma> sums[2][4] = {};
+    SumUnits<Decoder> units;
 #pragma unroll 1
     for (int left = run; left > 0; left -= Ring::kStageChunks) {
       if (kRole == Role::first_product && cursor.left - run + left <= chunks_at_handover) {
@@ -290,14 +304,15 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
         if (i > 0 && i >= left) break;
         const auto current = kAhead || i == 0 ? loaded : load(i);
         if (kAhead && i + 1 < Ring::kStageChunks) loaded = load(i + 1);
-        multiply_chunk(decoder, current, x, i * kChunkInputBytes, sums);
+        multiply_chunk(decoder, current, x, i * kChunkBytes, sums, units);
       }
       __syncwarp();
       ring.fill(position.stage, matrix_of);
       position.advance(stages);
 #pragma unroll
-      for (uint32_t& address : x) address += Ring::kStageChunks * kChunkInputBytes;
+      for (uint32_t& address : x) address += Ring::kStageChunks * kChunkBytes;
     }
+    units.leave(&sums[0][0], 8);
     float values[kTokenTiles][4];
 #pragma unroll
     for (int i = 0; i < kTokenTiles * 4; ++i) {
@@ -330,8 +345,8 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     if (owner) {
       int rows[kTokenTiles][2];
       const auto gain = [&](int token, int row) {
-        const int x_row = kRole == Role::first_product ? token : row;
-        const float scale = Decoder::kMma != Mma::bf16 && row >= 0 ? operands.x_scales[x_row] : 1;
+        const bool scaled = Decoder::kMma != Mma::bf16 && row >= 0;
+        const float scale = scaled ? x_scales[place_of(cursor.group, token)] : 1;
         return weighs && row >= 0 ? scale * routes.pair_shares[row] : scale;
       };
 #pragma unroll
@@ -354,12 +369,13 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
 }
 
 template <Role kRole>
-void launch_stream(const ProductArgs& operands, int tokens, const Router& router, Stream stream) {
+void launch_stream(const ProductArgs& operands, int tokens, const Router& router,
+                   const InputNorm& norm, Stream stream) {
   const Product& product = operands.product;
   const StreamArgs args{
       operands,
       StreamSchedule(product.blocks, kStreamWarps, product.weights.panels, product.weights.chunks),
-      router, tokens};
+      router, norm, tokens};
   const LaunchShape shape{dim3(product.blocks, ceil_div(tokens, product.block_tokens)), kThreads,
                           product.shared_bytes};
   with_decoder(product.weights.encoding, product.weights.mma, [&]<class Decoder>(Decoder decoder) {
@@ -371,18 +387,18 @@ void launch_stream(const ProductArgs& operands, int tokens, const Router& router
 
 }  // namespace
 
-void stream_linear(const ProductArgs& args, int tokens, Stream stream) {
-  launch_stream<Role::linear>(args, tokens, {}, stream);
+void stream_linear(const ProductArgs& args, int tokens, const InputNorm& norm, Stream stream) {
+  launch_stream<Role::linear>(args, tokens, {}, norm, stream);
 }
 
 void stream_first_product(const ProductArgs& args, int tokens, const Router& router,
                           Stream stream) {
-  launch_stream<Role::first_product>(args, tokens, router, stream);
+  launch_stream<Role::first_product>(args, tokens, router, {}, stream);
 }
 
 void stream_second_product(const ProductArgs& args, int tokens, const Router& router,
                            Stream stream) {
-  launch_stream<Role::second_product>(args, tokens, router, stream);
+  launch_stream<Role::second_product>(args, tokens, router, {}, stream);
 }
 
 }  // namespace nybble::cuda

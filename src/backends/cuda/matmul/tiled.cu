@@ -187,7 +187,9 @@ using Sums = SumOf<Decoder::kMma>[kWarpPanels][kTileMaxTokens / 2];
 // registers.
 template <int kTokens, int kChunks, class Decoder>
 NYBBLE_DEVICE void multiply_round(const Decoder& decoder, const Ring& ring, int lane,
-                                  uint32_t& weights, uint64_t& x, Sums<Decoder>& sums) {
+                                  uint32_t& weights, uint64_t& x, Sums<Decoder>& sums,
+                                  SumUnits<Decoder> (&units)[kWarpPanels]) {
+  static_assert(kChunks == 1 || !Decoder::kScalesSums);
   typename Decoder::Loaded loaded[kChunks][kWarpPanels];
 #pragma unroll
   for (int i = 0; i < kChunks * kWarpPanels; ++i) {
@@ -201,6 +203,7 @@ NYBBLE_DEVICE void multiply_round(const Decoder& decoder, const Ring& ring, int 
       Fragment a[kChunkSteps];
 #pragma unroll
       for (int step = 0; step < kChunkSteps; ++step) decoder.decode(chunk[panel], step, a[step]);
+      units[panel].enter(chunk[panel], sums[panel], kTokens / 2);
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kChunkSteps; ++step) {
@@ -220,6 +223,7 @@ template <int kTokens, class Decoder>
 NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int chunks, int warp,
                                  int lane, RingPosition& position, Sums<Decoder>& sums) {
   constexpr bool kLongRounds = kTokens <= 64 && Decoder::Codes::kBits == 4;
+  SumUnits<Decoder> units[kWarpPanels];
 #pragma unroll 1
   do {
     wait_for_phase(ring.full(position.stage), position.parity);
@@ -231,13 +235,17 @@ NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int c
     if constexpr (kLongRounds) {
 #pragma unroll 1
       for (; left >= 2; left -= 2)
-        multiply_round<kTokens, 2>(decoder, ring, lane, weights, x, sums);
+        multiply_round<kTokens, 2>(decoder, ring, lane, weights, x, sums, units);
     }
 #pragma unroll 1
-    for (; left > 0; --left) multiply_round<kTokens, 1>(decoder, ring, lane, weights, x, sums);
+    for (; left > 0; --left) {
+      multiply_round<kTokens, 1>(decoder, ring, lane, weights, x, sums, units);
+    }
     if (lane == 0) arrive(ring.empty(position.stage));
     position.advance(ring.stages);
   } while (chunks > 0);
+#pragma unroll
+  for (int panel = 0; panel < kWarpPanels; ++panel) units[panel].leave(sums[panel], kTokens / 2);
 }
 
 using Slab = float[2 * kWarpPanels][4];  // The tiles of both panels for 8 tokens, then for 8 more.
