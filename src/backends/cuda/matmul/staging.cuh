@@ -18,12 +18,10 @@ class StagedRows {
   // One number per place and warp.
   using Partials = uint32_t[2 * kStreamMaxTokens][kStreamWarps];
 
-  NYBBLE_DEVICE StagedRows(std::byte* memory, const PackedShape& shape)
+  NYBBLE_DEVICE StagedRows(uint32_t memory, const PackedShape& shape)
       : memory_(memory), row_bytes_(staged_row_bytes(shape)) {}
 
-  NYBBLE_DEVICE uint32_t address(int place) const {
-    return shared_address(memory_) + place * row_bytes_;
-  }
+  NYBBLE_DEVICE uint32_t address(int place) const { return memory_ + place * row_bytes_; }
 
   template <class ForEachRow>
   NYBBLE_DEVICE void start_copying(const ProductArgs& args, const ForEachRow& for_each_row) const {
@@ -51,7 +49,7 @@ class StagedRows {
                                const Octet& first_gains, Partials& partials) const {
     const int columns = args.product.columns;
     const auto give = [&](void* output, int token, int offset, const Octet& x) {
-      store_octet(memory_ + token * row_bytes_ + offset, DType::bf16, 0, kOctet, x);
+      store_octet(at(token, offset), DType::bf16, 0, kOctet, x);
       if (blockIdx.x != 0 || output == nullptr || offset / 2 >= columns) return;
       store_octet(static_cast<uint16_t*>(output) + token * columns + offset / 2, DType::bf16, 0,
                   kOctet, x);
@@ -102,8 +100,7 @@ class StagedRows {
       for_each_piece([&](int offset) {
         const uint2 codes = narrower.encode(piece(place, offset).widen());
         __syncwarp(0xFFFFU << (lane_index() & 16));  // Half a warp holds a chunk.
-        const int to = place * row_bytes_ + offset - offset % kChunkBytes / 2;
-        *reinterpret_cast<uint2*>(memory_ + to) = codes;
+        *static_cast<uint2*>(at(place, offset - offset % kChunkBytes / 2)) = codes;
       });
     });
   }
@@ -123,8 +120,12 @@ class StagedRows {
     }
   }
 
+  NYBBLE_DEVICE void* at(int place, int offset) const {
+    return __cvta_shared_to_generic(address(place) + offset);
+  }
+
   NYBBLE_DEVICE RawOctet piece(int place, int offset) const {
-    return load_octet(memory_ + place * row_bytes_ + offset, DType::bf16, 0, kOctet);
+    return load_octet(at(place, offset), DType::bf16, 0, kOctet);
   }
 
   NYBBLE_DEVICE static Octet load_gains(const InputNorm& norm, int columns, int offset) {
@@ -151,7 +152,7 @@ class StagedRows {
     return x;
   }
 
-  std::byte* memory_;
+  uint32_t memory_;
   int row_bytes_;
 };
 

@@ -28,6 +28,7 @@ struct StreamArgs {
   Router router;
   InputNorm norm;
   int tokens = 0;
+  int rehearsals = 1;
 };
 
 // What a block knows of routed tokens. A group is an expert that some token chose. Every block
@@ -156,7 +157,10 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   __shared__ uint64_t barriers[kStreamWarps][kStreamMaxStages];
   __shared__ __align__(16) Routes routes;
   __shared__ float x_scales[2 * kStreamMaxTokens];
-  static_assert(sizeof barriers + sizeof routes + sizeof x_scales + 128 <= kStreamStaticBytes);
+  __shared__ uint8_t
+      last_continuer[kStreamWarps];  // Of the panel that each warp leaves unfinished.
+  static_assert(sizeof barriers + sizeof routes + sizeof x_scales + sizeof last_continuer + 128 <=
+                kStreamStaticBytes);
   const ProductArgs& operands = args.operands;
   const PackedShape& shape = operands.product.weights;
   const int stages = operands.product.stages;
@@ -169,7 +173,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   constexpr int kRingsOffset = stream_partial_bytes(kTokenTiles * 8);
   const uint32_t rings = shared_address(shared) + kRingsOffset;
   const int ring_bytes = stages * Ring::kStageChunks * decoder.chunk_bytes();
-  const StagedRows staged(shared + kRingsOffset + kStreamWarps * ring_bytes, shape);
+  const StagedRows staged(rings + kStreamWarps * ring_bytes, shape);
   Ring ring{operands, decoder, held(rings + warp * ring_bytes),
             held(shared_address(barriers[warp])), cache_policy(gridDim.y == 1)};
   if (lane < stages) init_barrier(ring.barriers + 8 * lane, 1);
@@ -199,15 +203,18 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   int* chosen = routes.pair_experts + warp * top_k;
   if constexpr (kRouted) {
     routes.clear();
-    if (kRole == Role::first_product) {
-      // The second product reads the logits at once, so it must not start before they exist.
-      wait_for_previous_kernel();
-      if (tokens == 1 && cursor.left <= chunks_at_handover) let_next_kernel_start();
+    // While it waits, the first product routes whatever is there, which fetches the instructions.
+#pragma unroll 1
+    for (int rehearsals = kRole == Role::first_product ? args.rehearsals : 0; rehearsals >= 0;
+         --rehearsals) {
+      if (kRole == Role::first_product && rehearsals == 0) {
+        // The second product reads the logits at once, so it must not start before they exist.
+        wait_for_previous_kernel();
+        if (tokens == 1 && cursor.left <= chunks_at_handover) let_next_kernel_start();
+      }
+      if (warp < tokens) route.choose<kStreamMaxExperts>(chosen);
     }
-    if (warp < tokens) {
-      route.choose<kStreamMaxExperts>(chosen);
-      routes.add_token(tokens, top_k, warp, lane);
-    }
+    if (warp < tokens) routes.add_token(tokens, top_k, warp, lane);
     if (kRole == Role::first_product) staged.start_copying(operands, for_each_token);
     __syncthreads();
     if (tokens > 1) {
@@ -239,8 +246,9 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   if (kRole != Role::first_product && cursor.left > 0) {
     ring.prefetch(cursor, matrix_of(cursor.group), ring_bytes);
   }
-  const int continuers = __popc(__ballot_sync(
-      kAllLanes, lane > warp && lane < kStreamWarps && args.schedule.continues(share, warp, lane)));
+  last_continuer[warp] =
+      warp + __popc(__ballot_sync(kAllLanes, lane > warp && lane < kStreamWarps &&
+                                                 args.schedule.continues(share, warp, lane)));
 
   // The second product stages its two groups' rows, by token. With one expert a token, they differ.
   const int first_group = args.schedule.group_of(share.first_panel);
@@ -331,7 +339,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     if (last) {
       __syncthreads();
 #pragma unroll 1
-      for (int other = warp + 1; owner && other <= warp + continuers; ++other) {
+      for (int other = warp + 1; owner && other <= last_continuer[warp]; ++other) {
 #pragma unroll
         for (int tile = 0; tile < kTokenTiles; ++tile) {
           const float4 more = partial_sums[other][tile][lane];

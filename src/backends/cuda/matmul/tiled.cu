@@ -195,6 +195,7 @@ NYBBLE_DEVICE void multiply_round(const Decoder& decoder, const Ring& ring, int 
   for (int i = 0; i < kChunks * kWarpPanels; ++i) {
     const uint32_t chunk = weights + i / 2 * decoder.chunk_bytes() + i % 2 * ring.panel_bytes;
     loaded[i / 2][i % 2] = decoder.load(shared_pointer(chunk), lane);
+    units[i % 2].enter(loaded[i / 2][i % 2], sums[i % 2], kTokens / 2);
   }
 #pragma unroll
   for (const auto& chunk : loaded) {
@@ -203,7 +204,6 @@ NYBBLE_DEVICE void multiply_round(const Decoder& decoder, const Ring& ring, int 
       Fragment a[kChunkSteps];
 #pragma unroll
       for (int step = 0; step < kChunkSteps; ++step) decoder.decode(chunk[panel], step, a[step]);
-      units[panel].enter(chunk[panel], sums[panel], kTokens / 2);
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kChunkSteps; ++step) {
