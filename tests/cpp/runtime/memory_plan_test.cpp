@@ -43,6 +43,7 @@ void expect_sound(const Graph& graph, const MemoryPlan& plan, std::span<const in
     return std::span(arena).subspan(place.at, bytes);
   };
   const auto expect_intact = [&](ValueId id) {
+    if (id == kAbsent) return;
     const auto bytes = bytes_at(plan.values[id], value_bytes[writer[id]]);
     EXPECT_EQ(std::ranges::count(bytes, writer[id]), std::ssize(bytes));
   };

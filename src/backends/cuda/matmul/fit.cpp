@@ -105,6 +105,10 @@ Fit fit_stream(Product& product, const Load& load, const Device& device) {
     if (token_blocks > 65535) return {.refusal = "too many tokens for one grid"};
     rows = product.block_tokens = ceil_div(load.tokens, token_blocks);
     product.blocks = std::clamp(device.processors / token_blocks, 1, weights.panels);
+    // Idle blocks keep the places that the next kernel would take two at a time.
+    if (token_blocks == 1 && 2 * product.blocks > device.processors) {
+      product.blocks = device.processors;
+    }
   }
   const int64_t staged_bytes = rows * row_bytes;
   if (staged_bytes + stream_partial_bytes(product.block_tokens) > room) {
