@@ -16,13 +16,21 @@ constexpr double kSorting = 2;  // Half of it, for each of the two products.
 constexpr double kAddingSplits = 2;
 constexpr double kProcessorBytesPer = 8e4;  // What one multiprocessor can take in.
 constexpr double kCacheBytesPer = 6e6;
+constexpr double kRingTurn = 0.8;  // What it takes to refill a whole ring.
 
 constexpr int kPrefetchBytes = 16 << 20;                  // Well within the L2 cache.
 constexpr int kBlockReserve = kStreamStaticBytes + 1024;  // What a block holds beyond its own.
 
 double stream_chunk_microseconds(int tokens) { return tokens > 8 ? 0.024 : 0.0175; }
 double tile_chunk_microseconds(int tokens) { return 0.3 + 0.0032 * tokens; }
+double portable_chunk_microseconds(int tokens) { return 0.3 + 0.005 * tokens; }
 double tile_store_microseconds(int tokens) { return 0.4 + 0.008 * tokens; }
+
+// One panel's chunk on the tensor cores, which on desktop cards are slower than the decoders.
+double product_microseconds(int tokens, const Device& device) {
+  return 2e6 * kPanelRows * kChunkSlots * round_up(tokens, 8) * device.processors /
+         device.flops_per_second;
+}
 
 // The matrices that uniform routing is expected to touch.
 double matrices(const Load& load) {
@@ -64,7 +72,10 @@ Fit lay_out_tiles(Product& product, const Load& load, const Device& device) {
 
   const double chunk_bytes =
       std::min(weights.panels, kTilePanels) * weights.chunk_bytes + tokens * kChunkInputBytes;
-  const double chunk = std::max(tile_chunk_microseconds(tokens), chunk_bytes / kProcessorBytesPer);
+  const double chunk = std::max(
+      {product.portable ? portable_chunk_microseconds(tokens) : tile_chunk_microseconds(tokens),
+       1.05 * kTilePanels * product_microseconds(tokens, device),
+       chunk_bytes / kProcessorBytesPer});
   const double item = product.split_chunks * chunk + tile_store_microseconds(tokens);
   const double split_bytes = 8.0 * product.splits * load.tokens * weights.panels * kPanelRows;
   const double waves = std::ceil(items / product.blocks);
@@ -73,10 +84,8 @@ Fit lay_out_tiles(Product& product, const Load& load, const Device& device) {
           waves};
 }
 
-}  // namespace
-
-Fit fit_stream(Product& product, const Load& load, const Device& device) {
-  if (device.architecture < 90) return {.refusal = "needs bulk copies (sm_90 or later)"};
+// Sets the grid of a product whose stages' length is chosen.
+Fit lay_out_stream(Product& product, const Load& load, const Device& device) {
   if (load.routed() && (load.tokens > kStreamMaxTokens || load.pairs() > kStreamMaxPairs ||
                         load.experts > kStreamMaxExperts)) {
     return {.refusal = text("takes at most {} tokens, {} choices in all and {} experts",
@@ -84,9 +93,6 @@ Fit fit_stream(Product& product, const Load& load, const Device& device) {
   }
   const PackedShape& weights = product.weights;
   product.stages = 2;
-  product.stage_chunks = with_decoder(weights.encoding, weights.mma, []<class Decoder>(Decoder) {
-    return stream_stage_chunks(Decoder::Codes::kBits);
-  });
   product.prefetch_bytes = kPrefetchBytes / device.processors / kStreamWarps / 128 * 128;
   const int ring_bytes = product.stages * stream_stage_bytes(product);
   const int64_t row_bytes = staged_row_bytes(weights);
@@ -121,11 +127,92 @@ Fit fit_stream(Product& product, const Load& load, const Device& device) {
   const double waves = ceil_div(product.blocks * token_blocks, device.processors);
   const double chunks =
       std::ceil(matrices(load) * weights.panels / product.blocks) * weights.chunks;
-  const double chunk = std::max(stream_chunk_microseconds(product.block_tokens),
-                                weights.chunk_bytes / kProcessorBytesPer);
+  const double chunk =
+      std::max({stream_chunk_microseconds(product.block_tokens),
+                1.2 * product_microseconds(product.block_tokens, device),
+                weights.chunk_bytes / std::min(kProcessorBytesPer, ring_bytes / kRingTurn)});
   const double staging = load.routed() ? 0 : 2 * staged_bytes / kProcessorBytesPer;
   return {kStreamLaunch + waves * staging +
           std::max(read_microseconds(product, load, device), waves * chunks * chunk)};
+}
+
+Fit choose_tiles(Product& product, const Load& load, const Device& device) {
+  const bool portable = product.portable;
+  const PackedShape& weights = product.weights;
+  const int64_t most_tiles = ceil_div(load.pairs(), kTileTokenStep) + load.experts;
+  if (most_tiles * ceil_div(weights.panels, kTilePanels) > std::numeric_limits<int>::max() / 2) {
+    return {.refusal = "too many tiles for one launch"};
+  }
+  product.split_chunks = weights.chunks;
+  // Two stages must fit whatever the encoding, since a layer's two products share their tiles.
+  const int alignment = portable ? 0 : kSwizzleBytes;
+  const int64_t room = device.shared_bytes_per_block - alignment -
+                       (portable ? kPortableStaticBytes : kTiledStaticBytes);
+  const int largest_chunk_bytes =
+      load.routed() ? kPanelRows * kChunkInputBytes : weights.chunk_bytes;
+  int most_tokens = portable ? kPortableMaxTokens : kTileMaxTokens;
+  while (most_tokens > kTileTokenStep &&
+         2 * tiled_stage_bytes(largest_chunk_bytes, most_tokens, 1) > room) {
+    most_tokens -= kTileTokenStep;
+  }
+
+  Fit best{std::numeric_limits<double>::infinity()};
+  if (load.routed()) {
+    // Both products of a layer walk one list of tiles, which leaves room for skewed routing.
+    const int mean = static_cast<int>(std::ceil(load.pairs() / matrices(load)));
+    product.block_tokens =
+        round_up(std::min({(portable ? 2 : 4) * mean, load.tokens, most_tokens}), kTileTokenStep);
+    best = lay_out_tiles(product, load, device);
+    best.microseconds += kSorting;
+  } else {
+    Product trial = product;
+    for (int splits = 1; splits <= std::min(16, ceil_div(weights.chunks, 4)); ++splits) {
+      trial.split_chunks = ceil_div(weights.chunks, splits);
+      trial.splits = ceil_div(weights.chunks, trial.split_chunks);
+      for (int tokens = kTileTokenStep; tokens <= most_tokens; tokens += kTileTokenStep) {
+        trial.block_tokens = tokens;
+        if (const Fit fit = lay_out_tiles(trial, load, device);
+            fit.microseconds < best.microseconds) {
+          best = fit;
+          product = trial;
+        }
+      }
+    }
+  }
+  // The longest stages of which enough fit, since each costs a handshake.
+  const int enough = portable ? 4 : 3;
+  const auto bytes_of = [&](int chunks) {
+    return tiled_stage_bytes(weights.chunk_bytes, product.block_tokens, chunks);
+  };
+  product.stage_chunks = product.split_chunks >= 12 ? 4 : 2;
+  while (product.stage_chunks > 1 && enough * bytes_of(product.stage_chunks) > room)
+    product.stage_chunks /= 2;
+  const int stage_bytes = bytes_of(product.stage_chunks);
+  product.stages = static_cast<int>(std::min<int64_t>(room / stage_bytes, kTiledMaxStages));
+  if (product.stages < 2) return {.refusal = "two stages do not fit in shared memory"};
+  product.shared_bytes = product.stages * stage_bytes + alignment;
+  return best;
+}
+
+}  // namespace
+
+Fit fit_stream(Product& product, const Load& load, const Device& device) {
+  const PackedShape& weights = product.weights;
+  product.portable = device.architecture < 90;
+  product.stage_chunks = with_decoder(weights.encoding, weights.mma, []<class Decoder>(Decoder) {
+    return stream_stage_chunks(Decoder::Codes::kBits);
+  });
+  Product trial = product;
+  Fit best = lay_out_stream(product, load, device);
+  // Shorter stages leave more of a small shared memory to the activations.
+  while (device.architecture != 90 && (trial.stage_chunks /= 2) > 0) {
+    const Fit fit = lay_out_stream(trial, load, device);
+    if (fit.refusal.empty() && (!best.refusal.empty() || fit.microseconds < best.microseconds)) {
+      best = fit;
+      product = trial;
+    }
+  }
+  return best;
 }
 
 // A kernel should start beside the one before it, but two of its own blocks must not share a
@@ -163,55 +250,13 @@ int64_t size_linear_rings(Product& product, int64_t resident_bytes, const Device
 
 Fit fit_tiled(Product& product, const Load& load, const Device& device) {
   if (device.architecture != 90) return {.refusal = "needs wgmma (sm_90)"};
-  const PackedShape& weights = product.weights;
-  const int64_t most_tiles = ceil_div(load.pairs(), kTileTokenStep) + load.experts;
-  if (most_tiles * ceil_div(weights.panels, kTilePanels) > std::numeric_limits<int>::max() / 2) {
-    return {.refusal = "too many tiles for one launch"};
-  }
-  product.split_chunks = weights.chunks;
-  // Two stages must fit whatever the encoding, since a layer's two products share their tiles.
-  const int64_t room = device.shared_bytes_per_block - kTiledStaticBytes - kSwizzleBytes;
-  constexpr int kLargestChunkBytes = kPanelRows * kChunkInputBytes;
-  int most_tokens = kTileMaxTokens;
-  while (most_tokens > kTileTokenStep &&
-         2 * tiled_stage_bytes(kLargestChunkBytes, most_tokens, 1) > room) {
-    most_tokens -= kTileTokenStep;
-  }
+  return choose_tiles(product, load, device);
+}
 
-  Fit best{std::numeric_limits<double>::infinity()};
-  if (load.routed()) {
-    // Both products of a layer walk one list of tiles, which leaves room for skewed routing.
-    const int mean = static_cast<int>(std::ceil(load.pairs() / matrices(load)));
-    product.block_tokens = round_up(std::min({4 * mean, load.tokens, most_tokens}), kTileTokenStep);
-    best = lay_out_tiles(product, load, device);
-    best.microseconds += kSorting;
-  } else {
-    Product trial = product;
-    for (int splits = 1; splits <= std::min(16, ceil_div(weights.chunks, 4)); ++splits) {
-      trial.split_chunks = ceil_div(weights.chunks, splits);
-      trial.splits = ceil_div(weights.chunks, trial.split_chunks);
-      for (int tokens = kTileTokenStep; tokens <= most_tokens; tokens += kTileTokenStep) {
-        trial.block_tokens = tokens;
-        if (const Fit fit = lay_out_tiles(trial, load, device);
-            fit.microseconds < best.microseconds) {
-          best = fit;
-          product = trial;
-        }
-      }
-    }
-  }
-  // The longest stages of which three fit, since each costs a handshake.
-  const auto bytes_of = [&](int chunks) {
-    return tiled_stage_bytes(weights.chunk_bytes, product.block_tokens, chunks);
-  };
-  product.stage_chunks = product.split_chunks >= 12 ? 4 : 2;
-  while (product.stage_chunks > 1 && 3 * bytes_of(product.stage_chunks) > room)
-    product.stage_chunks /= 2;
-  const int stage_bytes = bytes_of(product.stage_chunks);
-  product.stages = static_cast<int>(std::min<int64_t>(room / stage_bytes, kTiledMaxStages));
-  if (product.stages < 2) return {.refusal = "two stages do not fit in shared memory"};
-  product.shared_bytes = product.stages * stage_bytes + kSwizzleBytes;
-  return best;
+Fit fit_portable(Product& product, const Load& load, const Device& device) {
+  if (device.architecture == 90) return {.refusal = "is for cards without wgmma"};
+  product.portable = true;
+  return choose_tiles(product, load, device);
 }
 
 // Part of the last wave is won back, and each tile pays for announcing that it is finished.

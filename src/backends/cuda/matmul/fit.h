@@ -30,6 +30,7 @@ struct Fit {
 // Each fills in the launch fields of `product`.
 Fit fit_stream(Product& product, const Load& load, const Device& device);
 Fit fit_tiled(Product& product, const Load& load, const Device& device);
+Fit fit_portable(Product& product, const Load& load, const Device& device);
 
 // The microseconds saved if the second product starts on each tile that the first has finished.
 double overlap_gain(const Fit& first);

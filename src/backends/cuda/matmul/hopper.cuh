@@ -1,7 +1,7 @@
 #pragma once
 
-// Thin wrappers of sm_90's barriers and bulk copies. Addresses in shared memory
-// are 32-bit.
+// Thin wrappers of barriers, which every card has, and of what sm_90 added to them. Addresses in
+// shared memory are 32-bit.
 
 #include <cstddef>
 #include <cstdint>
@@ -9,6 +9,12 @@
 #include "backends/cuda/ptx.cuh"
 
 namespace nybble::cuda {
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasBulkCopies = true;
+#else
+constexpr bool kHasBulkCopies = false;
+#endif
 
 // Tells the compiler that all lanes agree on a value, and keeps it from working it out afresh at
 // each use.
@@ -27,7 +33,9 @@ NYBBLE_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
 
 // Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
 NYBBLE_DEVICE void fence_async_proxy() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
 
 NYBBLE_DEVICE void arrive(uint32_t barrier) {
@@ -44,18 +52,23 @@ NYBBLE_DEVICE void arrive_after_async_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// Before sm_90 a wait cannot sleep until the barrier wakes it, and must not hog the scheduler.
+#if __CUDA_ARCH__ >= 900
+#define NYBBLE_POLL "mbarrier.try_wait.parity.shared.b64 p, [%0], %1;\n"
+#else
+#define NYBBLE_POLL "mbarrier.test_wait.parity.shared.b64 p, [%0], %1;\n@!p nanosleep.u32 20;\n"
+#endif
+
 // Waits for the phase with this parity to end. Traps after 9 to 13 seconds, which is when the high
 // word of the nanosecond timer has moved on three times.
 NYBBLE_DEVICE void wait_for_phase(uint32_t barrier, uint32_t parity) {
   asm volatile(
       "{\n"
       ".reg .pred p;\n"
-      ".reg .u32 start, now;\n"
-      "mbarrier.try_wait.parity.shared.b64 p, [%0], %1;\n"
+      ".reg .u32 start, now;\n" NYBBLE_POLL
       "@p bra.uni done;\n"
       "mov.u32 start, %%globaltimer_hi;\n"
-      "again:\n"
-      "mbarrier.try_wait.parity.shared.b64 p, [%0], %1;\n"
+      "again:\n" NYBBLE_POLL
       "@p bra.uni done;\n"
       "mov.u32 now, %%globaltimer_hi;\n"
       "sub.u32 now, now, start;\n"
@@ -102,6 +115,16 @@ NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t 
       : "memory");
 }
 
+// The same without the copy engine, for at most kMostBytes. Called by the whole warp.
+template <int kMostBytes>
+NYBBLE_DEVICE void copy_by_lanes(uint32_t to, const std::byte* from, int bytes, int lane) {
+#pragma unroll
+  for (int offset = 0; offset < kMostBytes; offset += 16 * kWarpThreads) {
+    if (offset < bytes - 16 * lane)
+      copy_async_16(to + 16 * lane + offset, from + 16 * lane + offset);
+  }
+}
+
 NYBBLE_DEVICE void prefetch_bulk_to_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
@@ -113,12 +136,22 @@ NYBBLE_DEVICE bool elect_one() {
   return elected != 0;
 }
 
-// The inverse of load_matrices_transposed.
+// The inverse of load_matrices_transposed: one instruction from sm_90 on.
+template <bool kPortable = false>
 NYBBLE_DEVICE void store_matrices_transposed(uint32_t row_address, const uint32_t (&from)[4]) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-      "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-      : "memory");
+  if constexpr (kPortable) {
+    const int lane = threadIdx.x % kWarpThreads;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t to = __shfl_sync(kAllLanes, row_address, 8 * i + lane / 4) + lane % 4 * 4;
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(transpose_matrix(from[i])) : "memory");
+    }
+  } else {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+        "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+        : "memory");
+  }
 }
 
 template <int kRegisters>

@@ -35,7 +35,7 @@ void stream_first_product(const ProductArgs& args, int tokens, const Router& rou
 void stream_second_product(const ProductArgs& args, int tokens, const Router& router,
                            Stream stream);
 
-// The wgmma kernel's work.
+// The many-token kernels' work.
 struct TileList {
   int tokens = 0;               // Of a linear layer, whose tiles follow from that.
   TokenTile* tiles = nullptr;   // Of experts; see MatmulWorkspace.
@@ -45,6 +45,8 @@ struct TileList {
 };
 
 void multiply_tiles(const ProductArgs& args, const TileList& list, Stream stream);
+// What that calls for a portable product.
+void multiply_portable_tiles(const ProductArgs& args, const TileList& list, Stream stream);
 
 // Adds the sums of a linear layer's splits, in their order, and finishes them.
 void finish_splits(const ProductArgs& args, int tokens, const float* split_sums, Stream stream);

@@ -141,9 +141,15 @@ void launch_moe(const Plan& chosen, const LaunchArgs& args) {
 }  // namespace
 
 std::vector<NamedLaunch> matmul_launches() {
-  return {{kLinearStream, launch_linear<false>}, {kLinearTiled, launch_linear<true>},
-          {kMoeStream, launch_moe<false>},       {kMoeTiled, launch_moe<true>},
-          {kMoeOverlapped, launch_moe<true>},    {kEmbedding, look_up_rows}};
+  return {{kLinearStream, launch_linear<false>},
+          {kLinearTiled, launch_linear<true>},
+          {kMoeStream, launch_moe<false>},
+          {kMoeTiled, launch_moe<true>},
+          {kMoeOverlapped, launch_moe<true>},
+          {kLinearPortable, launch_linear<true>},
+          {kMoePortable, launch_moe<true>},
+          {kMoePortableOverlapped, launch_moe<true>},
+          {kEmbedding, look_up_rows}};
 }
 
 }  // namespace nybble::cuda

@@ -24,11 +24,13 @@ constexpr int64_t kMaxRows = 1 << 24;  // Of weights in a matrix, and of activat
 
 enum class Path : uint8_t { stream, tiled, overlapped };
 
+using Fitter = Fit(Product& product, const Load& load, const Device& device);
+
 // Under `fp8` and `int8`, a product runs on the 8-bit tensor cores that can hold its weights.
 Mma choose_mma(const Problem& problem, const Weight& weight) {
-  if (problem.activations == ActivationMode::full || problem.device.architecture < 89)
-    return Mma::bf16;
+  if (problem.activations == ActivationMode::full) return Mma::bf16;
   const Mma narrowest = narrowest_mma(weight.encoding);
+  if (narrowest == Mma::e4m3 && problem.device.architecture < 89) return Mma::bf16;
   const bool could_overflow = narrowest == Mma::int8 && weight.columns >= 1 << 17;
   return could_overflow ? Mma::bf16 : narrowest;
 }
@@ -116,14 +118,13 @@ void follow_previous(const Problem& problem, MatmulPlan& matmul, Plan& plan) {
       matmul.first, before != nullptr ? before->resident_bytes : 0, problem.device);
 }
 
-template <Path kPath>
+template <Path kPath, Fitter* kFit>
 PlanOrRejection plan_linear(const Problem& problem) {
   if (auto rejection = check_sizes(problem, problem.inputs[LinearOp::kX].rows())) return *rejection;
   Plan plan;
   MatmulPlan matmul = plan_first_product<LinearOp>(problem, kPath, plan);
   Product& product = matmul.first;
-  const Fit fit = (kPath == Path::stream ? fit_stream : fit_tiled)(
-      product, {.tokens = matmul.tokens}, problem.device);
+  const Fit fit = kFit(product, {.tokens = matmul.tokens}, problem.device);
   if (!fit.refusal.empty()) return Rejection{fit.refusal};
   if (kPath == Path::stream) follow_previous(problem, matmul, plan);
   if (product.splits > 1) {
@@ -147,7 +148,7 @@ void reserve_sorting(Plan& plan, MatmulPlan& matmul, int64_t pairs) {
   plan.counter_bytes = int64_t{matmul.experts} * kCounterStride * 4;
 }
 
-template <Path kPath>
+template <Path kPath, Fitter* kFit>
 PlanOrRejection plan_moe(const Problem& problem) {
   const auto op = problem.node.as<MoeOp>();
   const Weight& down = *problem.weights[MoeOp::kDown];
@@ -168,8 +169,7 @@ PlanOrRejection plan_moe(const Problem& problem) {
   Load load{matmul.tokens, op.top_k, matmul.experts};
   for (Product* product : {&matmul.first, &matmul.second}) {
     load.row_per_pair = product == &matmul.second;
-    const Fit fit =
-        (kPath == Path::stream ? fit_stream : fit_tiled)(*product, load, problem.device);
+    const Fit fit = kFit(*product, load, problem.device);
     if (!fit.refusal.empty()) return Rejection{fit.refusal};
     plan.microseconds += fit.microseconds;
     if (kPath == Path::overlapped && !load.row_per_pair) plan.microseconds -= overlap_gain(fit);
@@ -195,6 +195,7 @@ PlanOrRejection plan_moe(const Problem& problem) {
     reserve_sorting(plan, matmul, pairs);
   }
   if (kPath == Path::overlapped) {
+    if (problem.device.architecture < 90) return Rejection{"needs dependent launch (sm_90)"};
     if (!adjacent) return Rejection{"the activations are quantized between the two products"};
     matmul.tile_arrivals = tile_arrivals(matmul.first);
   }
@@ -218,11 +219,14 @@ PlanOrRejection plan_embedding(const Problem& problem) {
 }  // namespace
 
 std::vector<KernelEntry> matmul_kernels() {
-  return {{kLinearStream, LinearOp::kName, plan_linear<Path::stream>},
-          {kLinearTiled, LinearOp::kName, plan_linear<Path::tiled>},
-          {kMoeStream, MoeOp::kName, plan_moe<Path::stream>},
-          {kMoeTiled, MoeOp::kName, plan_moe<Path::tiled>},
-          {kMoeOverlapped, MoeOp::kName, plan_moe<Path::overlapped>},
+  return {{kLinearStream, LinearOp::kName, plan_linear<Path::stream, fit_stream>},
+          {kLinearTiled, LinearOp::kName, plan_linear<Path::tiled, fit_tiled>},
+          {kMoeStream, MoeOp::kName, plan_moe<Path::stream, fit_stream>},
+          {kMoeTiled, MoeOp::kName, plan_moe<Path::tiled, fit_tiled>},
+          {kMoeOverlapped, MoeOp::kName, plan_moe<Path::overlapped, fit_tiled>},
+          {kLinearPortable, LinearOp::kName, plan_linear<Path::tiled, fit_portable>},
+          {kMoePortable, MoeOp::kName, plan_moe<Path::tiled, fit_portable>},
+          {kMoePortableOverlapped, MoeOp::kName, plan_moe<Path::overlapped, fit_portable>},
           {kEmbedding, EmbeddingOp::kName, plan_embedding}};
 }
 

@@ -18,6 +18,9 @@ constexpr const char* kLinearTiled = "cuda.linear.wgmma";
 constexpr const char* kMoeStream = "cuda.moe.stream";
 constexpr const char* kMoeTiled = "cuda.moe.wgmma";
 constexpr const char* kMoeOverlapped = "cuda.moe.wgmma.overlap";
+constexpr const char* kLinearPortable = "cuda.linear.mma";
+constexpr const char* kMoePortable = "cuda.moe.mma";
+constexpr const char* kMoePortableOverlapped = "cuda.moe.mma.overlap";
 constexpr const char* kEmbedding = "cuda.embedding";
 
 // Rows of activations are read 16 bytes at a time.
@@ -36,6 +39,7 @@ constexpr int kStreamMaxPairs = 128;  // Of a token and one of its experts.
 constexpr int kStreamMaxExperts = 512;
 constexpr int kStreamStaticBytes = 4352;
 constexpr int stream_stage_chunks(int slot_bits) { return 16 / slot_bits; }
+constexpr int kStreamMostStageBytes = 2560;  // Of one warp: 2,048 of codes, and their scales.
 // Activations arrive in bf16, and are quantized where they lie.
 constexpr int staged_chunk_bytes(Mma mma) { return kChunkInputBytes * slot_columns(mma); }
 // The odd piece spreads the rows over the banks.
@@ -57,6 +61,10 @@ constexpr int tiled_stage_bytes(int chunk_bytes, int tile_tokens, int stage_chun
                   kSwizzleBytes);
 }
 
+// The many-token kernel of every other card, which has fewer registers for a tile.
+constexpr int kPortableMaxTokens = 80;
+constexpr int kPortableStaticBytes = 13 * 1024 + 256;
+
 // One matrix product, and how it is launched.
 struct Product {
   PackedShape weights;
@@ -67,6 +75,7 @@ struct Product {
   bool gated = false;
   Activation activation = Activation::none;
 
+  bool portable = false;  // The kernel uses nothing that sm_80 lacks.
   int blocks = 0;
   int block_tokens = 0;  // The most that a thread block takes at a time.
   int stages = 0;

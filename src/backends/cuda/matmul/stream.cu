@@ -92,7 +92,10 @@ struct WeightRing {
   const std::byte* from = nullptr;
   int run_bytes = 0;
 
-  NYBBLE_DEVICE int stage_bytes() const { return kStageChunks * decoder.chunk_bytes(); }
+  // Fewer than kStageChunks where shared memory is scarce.
+  NYBBLE_DEVICE int stage_chunks() const { return operands.product.stage_chunks; }
+  NYBBLE_DEVICE int stage_bytes() const { return stage_chunks() * decoder.chunk_bytes(); }
+  NYBBLE_DEVICE bool bulk() const { return kHasBulkCopies && !operands.product.portable; }
 
   template <class MatrixOf>
   NYBBLE_DEVICE void fill(int stage, const MatrixOf& matrix_of) {
@@ -105,7 +108,11 @@ struct WeightRing {
       next.finish_run(run, shape.panels);
     }
     const int bytes = min(run_bytes, stage_bytes());
-    if (elect_one()) {
+    if (!bulk()) {
+      copy_by_lanes<kStreamMostStageBytes>(memory + stage * stage_bytes(), from, bytes,
+                                           lane_index());
+      arrive_after_async_copies(barriers + 8 * stage);
+    } else if (elect_one()) {
       arrive_expecting(barriers + 8 * stage, bytes);
       copy_bulk(memory + stage * stage_bytes(), from, bytes, barriers + 8 * stage, policy);
     }
@@ -121,7 +128,7 @@ struct WeightRing {
         static_cast<int>(min(operands.panel(matrix + 1, 0) - first,
                              ptrdiff_t{min(start.left * decoder.chunk_bytes() - ring_bytes,
                                            operands.product.prefetch_bytes)}));
-    if (bytes > 0 && elect_one()) prefetch_bulk_to_l2(first, bytes);
+    if (bulk() && bytes > 0 && elect_one()) prefetch_bulk_to_l2(first, bytes);
   }
 };
 
@@ -164,6 +171,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   const ProductArgs& operands = args.operands;
   const PackedShape& shape = operands.product.weights;
   const int stages = operands.product.stages;
+  const int stage_chunks = operands.product.stage_chunks;
   const int top_k = args.router.op.top_k;
   const int warp = held(warp_index());
   const int lane = lane_index();
@@ -172,11 +180,11 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   auto* partial_sums = reinterpret_cast<float4(*)[kTokenTiles][kWarpThreads]>(shared);
   constexpr int kRingsOffset = stream_partial_bytes(kTokenTiles * 8);
   const uint32_t rings = shared_address(shared) + kRingsOffset;
-  const int ring_bytes = stages * Ring::kStageChunks * decoder.chunk_bytes();
+  const int ring_bytes = stages * stage_chunks * decoder.chunk_bytes();
   const StagedRows staged(rings + kStreamWarps * ring_bytes, shape);
   Ring ring{operands, decoder, held(rings + warp * ring_bytes),
             held(shared_address(barriers[warp])), cache_policy(gridDim.y == 1)};
-  if (lane < stages) init_barrier(ring.barriers + 8 * lane, 1);
+  if (lane < stages) init_barrier(ring.barriers + 8 * lane, ring.bulk() ? 1 : kWarpThreads);
   fence_async_proxy();
   __syncwarp();
 
@@ -198,7 +206,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   cursor = {held(cursor.group), held(cursor.panel), held(cursor.chunk), held(cursor.left)};
   // The second product starts to fill its rings about when the first has asked for its last
   // weights.
-  const int chunks_at_handover = (stages + 1) * Ring::kStageChunks;
+  const int chunks_at_handover = (stages + 1) * stage_chunks;
   const TokenRouter route(args.router, warp);
   int* chosen = routes.pair_experts + warp * top_k;
   if constexpr (kRouted) {
@@ -295,7 +303,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     SumOf<Decoder::kMma> sums[2][4] = {};
     SumUnits<Decoder> units;
 #pragma unroll 1
-    for (int left = run; left > 0; left -= Ring::kStageChunks) {
+    for (int left = run; left > 0; left -= stage_chunks) {
       if (kRole == Role::first_product && cursor.left - run + left <= chunks_at_handover) {
         let_next_kernel_start();
       }
@@ -309,7 +317,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
       auto loaded = load(0);
 #pragma unroll
       for (int i = 0; i < Ring::kStageChunks; ++i) {
-        if (i > 0 && i >= left) break;
+        if (i > 0 && i >= min(left, stage_chunks)) break;
         const auto current = kAhead || i == 0 ? loaded : load(i);
         if (kAhead && i + 1 < Ring::kStageChunks) loaded = load(i + 1);
         multiply_chunk(decoder, current, x, i * kChunkBytes, sums, units);
@@ -318,7 +326,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
       ring.fill(position.stage, matrix_of);
       position.advance(stages);
 #pragma unroll
-      for (uint32_t& address : x) address += Ring::kStageChunks * kChunkBytes;
+      for (uint32_t& address : x) address += stage_chunks * kChunkBytes;
     }
     units.leave(&sums[0][0], 8);
     float values[kTokenTiles][4];

@@ -20,11 +20,35 @@ using SumOf = std::conditional_t<kMma == Mma::int8, int, float>;
       : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
+// Half a step of E4M3 codes, as f16. Data-centre cards have no mma.sync for FP8, and the compiler's
+// own stand-in takes many more registers.
+NYBBLE_DEVICE void mma_widened(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  const auto widen = [](uint32_t codes, int half) {
+    uint32_t pair = 0;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+        : "=r"(pair)
+        : "h"(static_cast<uint16_t>(codes >> 16 * half)));
+    return pair;
+  };
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(widen(a0, 0)), "r"(widen(a1, 0)), "r"(widen(a0, 1)), "r"(widen(a1, 1)),
+        "r"(widen(b, 0)), "r"(widen(b, 1)));
+}
+
 // One step, with fragments as for mma_bf16.
 template <Mma kMma>
 NYBBLE_DEVICE void mma(SumOf<kMma> (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (kMma == Mma::bf16) mma_bf16(c, a, b0, b1);
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
   if constexpr (kMma == Mma::e4m3) NYBBLE_MMA("f32.e4m3.e4m3.f32", "+f");
+#elif __CUDA_ARCH__ >= 900  // No plan for a card before sm_89 multiplies in FP8.
+  if constexpr (kMma == Mma::e4m3) {
+    mma_widened(c, a[0], a[1], b0);
+    mma_widened(c, a[2], a[3], b1);
+  }
+#endif
   if constexpr (kMma == Mma::int8) NYBBLE_MMA("s32.s8.s8.s32", "+r");
 }
 

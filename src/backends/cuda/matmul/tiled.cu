@@ -6,98 +6,13 @@
 // of tokens.
 
 #include "backends/cuda/launch.cuh"
-#include "backends/cuda/matmul/hopper.cuh"
-#include "backends/cuda/matmul/kernels.cuh"
 #include "backends/cuda/matmul/tensor_cores.cuh"
+#include "backends/cuda/matmul/tiles.cuh"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kGroupThreads = 4 * kWarpThreads;
-constexpr int kConsumerWarps = 8;
-constexpr int kThreads = kGroupThreads + kConsumerWarps * kWarpThreads;
-constexpr int kWarpPanels = kTilePanels / kConsumerWarps;
-static_assert(kWarpPanels == 2, "tile_arrivals counts on it");
-
 constexpr int kSlabs = kTileMaxTokens / kTileTokenStep;
-
-// Calls `run` with std::integral_constant<int, index>, for an index in [kFrom, kTo).
-template <int kFrom, int kTo, class Run>
-NYBBLE_DEVICE void with_constant(int index, const Run& run) {
-  if constexpr (kTo - kFrom == 1) {
-    run(std::integral_constant<int, kFrom>{});
-  } else if (index < (kFrom + kTo) / 2) {
-    with_constant<kFrom, (kFrom + kTo) / 2>(index, run);
-  } else {
-    with_constant<(kFrom + kTo) / 2, kTo>(index, run);
-  }
-}
-
-struct TiledArgs {
-  ProductArgs operands;
-  TileList list;
-};
-
-struct Work {
-  TokenTile tile;
-  int tile_index = 0;
-  int first_panel = 0;
-  int split = 0;
-
-  NYBBLE_DEVICE int last_slab() const { return held((tile.count - 1) / kTileTokenStep); }
-  NYBBLE_DEVICE int first_chunk(const Product& product) const {
-    return split * product.split_chunks;
-  }
-  NYBBLE_DEVICE int chunks(const Product& product) const {
-    return min(product.split_chunks, product.weights.chunks - first_chunk(product));
-  }
-};
-
-// Calls `run` for each of this block's items, looking one ahead to hide the latency of the list.
-// That is read past L1, which may hold an earlier layer's if this kernel started early.
-template <class Run>
-NYBBLE_DEVICE void for_each_item(const TiledArgs& args, const Run& run) {
-  const Product& product = args.operands.product;
-  const TileList& list = args.list;
-  const int tiles = list.tiles != nullptr ? __ldcg(&list.tiles[0].count)
-                                          : ceil_div(list.tokens, product.block_tokens);
-  const int row_blocks = ceil_div(product.weights.panels, kTilePanels);
-  const int items = tiles * row_blocks * product.splits;
-  const auto work_at = [&](int index) {
-    const TileItem item = tile_item(min(index, items - 1), tiles, row_blocks * product.splits);
-    if (list.tiles == nullptr) {
-      return Work{token_tile(0, 0, list.tokens, product.block_tokens, item.tile), item.tile,
-                  item.row_block % row_blocks * kTilePanels, item.row_block / row_blocks};
-    }
-    const int4 tile = __ldcg(reinterpret_cast<const int4*>(list.tiles + 1 + item.tile));
-    return Work{{tile.x, tile.y, tile.z}, item.tile, item.row_block * kTilePanels};
-  };
-  Work next = work_at(blockIdx.x);
-#pragma unroll 1
-  for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const Work work = next;
-    next = work_at(index + gridDim.x);
-    run(work);
-  }
-}
-
-// A stage holds the activations of each of its chunks, then each panel's chunks.
-struct Ring {
-  uint32_t memory;
-  uint32_t barriers;
-  int stages;
-  int stage_chunks;
-  int stage_bytes;
-  int x_chunk_bytes;
-  int panel_bytes;
-
-  NYBBLE_DEVICE uint32_t full(int stage) const { return barriers + 16 * stage; }
-  NYBBLE_DEVICE uint32_t empty(int stage) const { return barriers + 16 * stage + 8; }
-  NYBBLE_DEVICE uint32_t x(int stage) const { return memory + stage * stage_bytes; }
-  NYBBLE_DEVICE uint32_t panel(int stage, int index) const {
-    return memory + stage * stage_bytes + stage_chunks * x_chunk_bytes + index * panel_bytes;
-  }
-};
 
 // Each thread copies one piece of one token's row in each slab of 16, and each warp four panels.
 // The producers take their issue slots from the decoders, so this loop too is fitted to the tile.
@@ -248,143 +163,33 @@ NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int c
   for (int panel = 0; panel < kWarpPanels; ++panel) units[panel].leave(sums[panel], kTokens / 2);
 }
 
-using Slab = float[2 * kWarpPanels][4];  // The tiles of both panels for 8 tokens, then for 8 more.
-template <class Sum>
-using Slabs = Sum[kSlabs][2 * kWarpPanels][4];
-// A warp turns 16 tokens by 32 features here. The odd 16 bytes spread the rows over the banks.
-constexpr int kTurnRowBytes = kWarpPanels * kPanelRows * 2 + 16;
-
-struct alignas(16) WarpScratch {
-  std::byte turn[kTileTokenStep][kTurnRowBytes];
-  float gains[kTileMaxTokens];
-};
-
-// Finishes and stores a warp's sums, 16 tokens at a time.
-template <class Sum>
-NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, int first_panel,
-                              const RowTerms (&terms)[kWarpPanels], const Slabs<Sum>& slabs,
-                              WarpScratch& scratch, int lane) {
-  auto& turn = scratch.turn;
-  const bool gated = args.product.gated;
-  const bool wide = args.out_dtype == DType::bf16 && args.out_columns % 8 == 0;
-#pragma unroll 1
-  for (int first = 0; first < tile.count; first += kTileTokenStep) {
-    Slab values;
-    with_constant<0, kSlabs>(first / kTileTokenStep, [&](auto slab) {
-#pragma unroll
-      for (int i = 0; i < 8 * kWarpPanels; ++i) values[i / 4][i % 4] = slabs[slab][i / 4][i % 4];
-    });
-#pragma unroll
-    for (int i = 0; i < 2 * kWarpPanels; ++i) {
-      const float* gains = &scratch.gains[first + i / kWarpPanels * 8 + lane % 4 * 2];
-      terms[i % kWarpPanels].apply(values[i], *reinterpret_cast<const float2*>(gains));
-    }
-    activate_tiles(args.product, values);
-
-    if (!wide) {
-#pragma unroll
-      for (int i = 0; i < 2 * kWarpPanels; ++i) {
-        const int token = first + i / kWarpPanels * 8 + lane % 4 * 2;
-        const int rows[2] = {token < tile.count ? tile.first + token : -1,
-                             token + 1 < tile.count ? tile.first + token + 1 : -1};
-        store_tile(args, first_panel + i % kWarpPanels, lane / 4, rows, values[i]);
-      }
-      continue;
-    }
-    // Each 8 x 8 block lands as runs of 16 bytes, one per token.
-#pragma unroll
-    for (int panel = 0; panel < kWarpPanels; ++panel) {
-      uint32_t blocks[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = &values[i % 2 * kWarpPanels + panel][i / 2 * 2];
-        blocks[i] = pack_bf16(pair[0], pair[1]);
-      }
-      const int run = gated ? lane / 16 * kWarpPanels + panel : 2 * panel + lane / 16;
-      store_matrices_transposed(shared_address(&turn[lane % 16][run * 16]), blocks);
-    }
-    __syncwarp();
-    constexpr int kRuns = 2 * kWarpPanels;
-    const int feature = args.feature(first_panel, 0, 0) + lane % kRuns * 8;
-    const bool needed = feature < args.out_columns && (!gated || lane % kRuns < kWarpPanels);
-#pragma unroll
-    for (int i = 0; i < kWarpPanels; ++i) {
-      const int token = (i * kWarpThreads + lane) / kRuns;
-      const uint4 run = *reinterpret_cast<const uint4*>(&turn[token][lane % kRuns * 16]);
-      if (!needed || first + token >= tile.count) continue;
-      const int64_t index = int64_t{tile.first + first + token} * args.out_columns + feature;
-      *reinterpret_cast<uint4*>(static_cast<uint16_t*>(args.out) + index) = run;
-    }
-    __syncwarp();
-  }
-}
-
 template <class Decoder>
 NYBBLE_DEVICE void consume(const TiledArgs& args, const Decoder& decoder, const Ring& ring,
                            int warp) {
-  __shared__ WarpScratch scratch[kConsumerWarps];
-  static_assert(sizeof scratch + 512 <= kTiledStaticBytes);
-  const ProductArgs& operands = args.operands;
-  const PackedShape& shape = operands.product.weights;
-  const int lane = threadIdx.x % kWarpThreads;
-
-  RingPosition position;
-  for_each_item(args, [&](const Work& work) {
-    const int first_panel = work.first_panel + warp * kWarpPanels;
-    RowTerms terms[kWarpPanels];
-#pragma unroll
-    for (int i = 0; i < kWarpPanels; ++i) {
-      terms[i].load(operands, work.tile.matrix, min(first_panel + i, shape.panels - 1), lane / 4);
-    }
-    float gains[kTileMaxTokens / kWarpThreads];
-#pragma unroll
-    for (int i = 0; i < kTileMaxTokens / kWarpThreads; ++i) {
-      const int token = i * kWarpThreads + lane;
-      const bool scaled = operands.x_scales != nullptr && token < work.tile.count;
-      gains[i] = scaled ? operands.x_scales[work.tile.first + token] : 1;
-    }
-
+  const auto multiply = [&](const Work& work, int lane, RingPosition& position, auto& slabs) {
     // Each main loop needs sums of its own, or the compiler serialises its products.
-    Slabs<SumOf<Decoder::kMma>> slabs = {};
     with_constant<0, kSlabs>(work.last_slab(), [&](auto last_slab) {
       Sums<Decoder> sums = {};
       multiply_tile<(last_slab + 1) * kTileTokenStep>(
-          decoder, ring, held(work.chunks(operands.product)), warp, lane, position, sums);
+          decoder, ring, held(work.chunks(args.operands.product)), warp, lane, position, sums);
 #pragma unroll
       for (int i = 0; i < 16 * (last_slab + 1); ++i) {
         slabs[i / 16][i / 4 % 4][i % 4] = sums[i / 4 % 2][i / 8 * 4 + i % 4];
       }
     });
-
-#pragma unroll
-    for (int i = 0; i < kTileMaxTokens / kWarpThreads; ++i) {
-      scratch[warp].gains[i * kWarpThreads + lane] = gains[i];
-    }
-    __syncwarp();
-    TokenTile outputs = work.tile;
-    outputs.first += work.split * args.list.tokens;
-    store_sums(operands, outputs, first_panel, terms, slabs, scratch[warp], lane);
-    __syncwarp();
-    if (args.list.counts_arrivals && lane == 0) {
-      count_released(&args.list.tiles[1 + work.tile_index].arrivals);
-    }
-  });
+  };
+  consume_items<false, SumOf<Decoder::kMma>>(args, warp, multiply);
 }
 
 template <class Decoder>
 __global__ __launch_bounds__(kThreads, 1) void tiled_kernel(const __grid_constant__ TiledArgs args,
                                                             const Decoder decoder) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ uint64_t barriers[kTiledMaxStages][2];
   const Product& product = args.operands.product;
-  const Ring ring{.memory = held(round_up(shared_address(shared), uint32_t{kSwizzleBytes})),
-                  .barriers = held(shared_address(barriers)),
-                  .stages = product.stages,
-                  .stage_chunks = product.stage_chunks,
-                  .stage_bytes = tiled_stage_bytes(decoder.chunk_bytes(), product.block_tokens,
-                                                   product.stage_chunks),
-                  .x_chunk_bytes = product.block_tokens * kChunkInputBytes,
-                  .panel_bytes = product.stage_chunks * decoder.chunk_bytes()};
+  const Ring ring(held(round_up(shared_address(shared), uint32_t{kSwizzleBytes})),
+                  held(shared_address(barriers)), product, decoder.chunk_bytes());
   const int warp = held(threadIdx.x / kWarpThreads);
 
   if (threadIdx.x < ring.stages) {
@@ -393,12 +198,7 @@ __global__ __launch_bounds__(kThreads, 1) void tiled_kernel(const __grid_constan
     init_barrier(ring.empty(threadIdx.x), kConsumerWarps);
     fence_async_proxy();
   }
-  __syncthreads();
-  // An overlapped second product reads the list of tiles at once, so the first lets it start only
-  // once that exists. All blocks of the first are running by then, so no wait is on one that is
-  // not.
-  if (args.list.awaited_arrivals == 0) wait_for_previous_kernel();
-  let_next_kernel_start();
+  start_tiles(args.list);
 
   if (warp < 4) {
     release_registers<72>();
@@ -408,12 +208,14 @@ __global__ __launch_bounds__(kThreads, 1) void tiled_kernel(const __grid_constan
     claim_registers<216>();
     consume(args, decoder, ring, warp - 4);
   }
+#endif
 }
 
 }  // namespace
 
 void multiply_tiles(const ProductArgs& args, const TileList& list, Stream stream) {
   const Product& product = args.product;
+  if (product.portable) return multiply_portable_tiles(args, list, stream);
   with_decoder(product.weights.encoding, product.weights.mma, [&]<class Decoder>(Decoder decoder) {
     launch(tiled_kernel<Decoder>, {product.blocks, kThreads, product.shared_bytes}, stream,
            {args, list}, decoder);
