@@ -4,9 +4,9 @@
 
 #include "conformance/case.h"
 #include "core/error.h"
-#include "formats/quantize.h"
 #include "formats/scalars.h"
 #include "graph/weights.h"
+#include "support/quantize_rows.h"
 
 namespace nybble::test {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <vector>
 
-#include "formats/quantize.h"
 #include "nybble/error.h"
 #include "runtime/layout.h"
+#include "support/quantize_rows.h"
 #include "support/test_weights.h"
 
 namespace nybble::cpu {

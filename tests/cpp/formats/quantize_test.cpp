@@ -2,6 +2,7 @@
 
 #include "formats/shapes.h"
 #include "support/matrices.h"
+#include "support/quantize_rows.h"
 
 namespace nybble::matrices {
 namespace {
