@@ -3,11 +3,13 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "api/devices.h"
 #include "core/error.h"
+#include "core/log.h"
 
 namespace nybble {
 namespace {
@@ -50,6 +52,8 @@ class LayerPrograms {
         experts_(experts),
         threads_(options.threads) {
     for (const DeviceKind kind : {DeviceKind::cpu, DeviceKind::cuda}) {
+      std::optional<Silence> repeated;
+      if (!layers_.empty()) repeated.emplace();
       ProgramBuilder builder;
       const Size tokens = builder.symbol("tokens");
       const Expr x = builder.input("x", compute_dtype(kind), {tokens, columns_});

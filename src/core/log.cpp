@@ -9,8 +9,12 @@ namespace {
 
 std::mutex handler_mutex;
 std::function<void(const std::string&)> current_handler;
+thread_local int silences = 0;
 
 }  // namespace
+
+Silence::Silence() { ++silences; }
+Silence::~Silence() { --silences; }
 
 void set_warning_handler(std::function<void(const std::string&)> handler) {
   const std::scoped_lock lock(handler_mutex);
@@ -18,6 +22,7 @@ void set_warning_handler(std::function<void(const std::string&)> handler) {
 }
 
 void warn(const std::string& message) {
+  if (silences > 0) return;
   std::unique_lock lock(handler_mutex);
   const auto handler = current_handler;
   lock.unlock();

@@ -117,10 +117,15 @@ def test_moe_routes_by_groups_and_adds_its_shared_expert(device):
     assert relative_error(values(y), expected) < MOE_TOLERANCE
 
 
+def test_widening_a_gate_of_another_format_warns_once(caplog):
+    nybble.MoE(**experts("int8", 4, 64, 96) | {"gate": experts("fp8", 4, 64, 96)["gate"]}, top_k=1)
+    assert caplog.text.count("widened") == 1
+
+
 def test_the_routers_weight_can_go_on_the_input(device):
     weights = experts("int8", 4, 64, 96)
     x, logits = on(device, normal(20, 96)), normal(20, 4)
-    layer = nybble.MoE(**weights, routing="sigmoid", weigh_inputs=True)
+    layer = nybble.MoE(**weights, routing="sigmoid", weigh_inputs=True, top_k=1)
     weighed = values(x) / (1 + np.exp(-logits.max(-1, keepdims=True)))
     expected = moe_reference(weighed, logits, 1, "swiglu", **dequantized(weights))
     y = layer(x, on(device, logits, torch.float32))
@@ -228,17 +233,20 @@ def test_work_follows_the_callers_stream(device):
         (lambda w: nybble.Linear(w["up"].dequantize()[0], normal(5)), r"bias.*32.*5"),
         (lambda w: nybble.Linear(normal(8, 8), activations="fp2"), "activations: .*'fp2'"),
         (lambda w: nybble.Linear("weights"), "weight: expected an array, found str"),
-        (lambda w: nybble.MoE(w["up"], w["down"]), "swiglu needs a gate"),
-        (lambda w: nybble.MoE(**w, activation="tanh"), "activation: .*'tanh'"),
+        (lambda w: nybble.MoE(w["up"], w["down"], top_k=1), "swiglu needs a gate"),
+        (lambda w: nybble.MoE(**w, top_k=1, activation="tanh"), "activation: .*'tanh'"),
         (lambda w: nybble.MoE(**w, top_k=5), "top_k.*5"),
         (lambda w: nybble.MoE(**w, top_k=0), "top_k.*0"),
-        (lambda w: nybble.MoE(**w, groups=3), "groups: .*4 experts.*3"),
+        (lambda w: nybble.MoE(**w, top_k=1, groups=3), "groups: .*4 experts.*3"),
         (lambda w: nybble.MoE(**w, groups=2, top_k=3), "top_k: .*1 to 2.*3"),
-        (lambda w: nybble.MoE(**w, choice_bias=normal(5)), "choice.bias.*4.*5"),
-        (lambda w: nybble.MoE(**w, shared_up=normal(8, 64)), "shared_down"),
-        (lambda w: nybble.MoE(**w, round_inner=("fp8", -1)), "amax.*-1"),
-        (lambda w: nybble.MoE(w["up"], w["up"], w["gate"]), "down"),
-        (lambda w: nybble.MoE(**w)(normal(2, 64), normal(2, 5)), r"router_logits: .*\[2, 5\]"),
+        (lambda w: nybble.MoE(**w, top_k=1, choice_bias=normal(5)), "choice.bias.*4.*5"),
+        (lambda w: nybble.MoE(**w, top_k=1, shared_up=normal(8, 64)), "shared_down"),
+        (lambda w: nybble.MoE(**w, top_k=1, round_inner=("fp8", -1)), "amax.*-1"),
+        (lambda w: nybble.MoE(w["up"], w["up"], w["gate"], top_k=1), "down"),
+        (
+            lambda w: nybble.MoE(**w, top_k=1)(normal(2, 64), normal(2, 5)),
+            r"router_logits: .*\[2, 5\]",
+        ),
     ],
 )
 def test_a_bad_argument_is_named(make, message):
