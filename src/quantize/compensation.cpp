@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "core/parallel.h"
 #include "formats/row_encoder.h"
@@ -52,24 +53,35 @@ void Compensator::choose_order(const std::vector<float>& energies) {
   std::ranges::reverse(blocks_);
 }
 
-Compensator::Compensator(const ScaleRule& rule, const InputStatistics& input, int threads)
-    : rule_(rule), factor_(input.gram.rows(), input.gram.rows()) {
+Compensator::Compensator(const ScaleRule& rule, InputStatistics input, int threads)
+    : rule_(rule), factor_(std::move(input.gram)) {
   const int64_t size = factor_.rows();
   std::vector<float> energies(size);
-  for (int64_t i = 0; i < size; ++i) energies[i] = input.gram[i][i];
+  for (int64_t i = 0; i < size; ++i) energies[i] = factor_[i][i];
   choose_order(energies);
 
   // The median, since a few channels may be thousands of times larger than the rest.
-  std::ranges::sort(energies);
-  const float unit = 1 / positive_or_one(std::max(energies[size / 2], 1e-12F * energies.back()));
+  std::vector<float> sorted = energies;
+  std::ranges::sort(sorted);
+  const float unit = 1 / positive_or_one(std::max(sorted[size / 2], 1e-12F * sorted.back()));
   const float share =
       kDamping + kShrinkage * static_cast<float>(size) / static_cast<float>(input.tokens);
-  for (int64_t i = 0; i < size; ++i) {
-    for (int64_t j = i; j < size; ++j) {
+  // The matrix can take gigabytes, so it is reordered in place, by way of its unused triangle.
+  parallel_for(size, threads, [&](int64_t i) {
+    for (int64_t j = 0; j < i; ++j) {
       const auto [low, high] = std::minmax(order_[i], order_[j]);
-      factor_[i][j] = input.gram[low][high] * unit;
+      factor_[i][j] = factor_[low][high] * unit;
     }
-    factor_[i][i] = factor_[i][i] * (1 + share) + kDamping;
+  });
+  parallel_for(ceil_div(size, kStripColumns), threads, [&](int64_t strip) {
+    const int64_t first = strip * kStripColumns;
+    for (int64_t j = first; j < size; ++j) {
+      const int64_t end = std::min(first + kStripColumns, j);
+      for (int64_t i = first; i < end; ++i) factor_[i][j] = factor_[j][i];
+    }
+  });
+  for (int64_t i = 0; i < size; ++i) {
+    factor_[i][i] = energies[order_[i]] * unit * (1 + share) + kDamping;
   }
   factor_cholesky(factor_, threads);
 

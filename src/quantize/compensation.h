@@ -23,7 +23,7 @@ struct InputStatistics {
 
 class Compensator {
  public:
-  Compensator(const ScaleRule& rule, const InputStatistics& input, int threads);
+  Compensator(const ScaleRule& rule, InputStatistics input, int threads);
 
   // Quantizes up to kTileRows rows, which start a tile. `tensor_amax` is for formats that use one.
   Rows encode(const Matrix& band, float tensor_amax) const;

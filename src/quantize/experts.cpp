@@ -50,6 +50,11 @@ Matrix ExpertInputs::read(MoeOp::WeightSlot slot, int64_t expert) const {
   return Matrix(reader_.read(weight, 0, weight.rows));
 }
 
+// Two Gram matrices and two weights, then the tokens twice and their products three times.
+int64_t ExpertInputs::working_bytes(int64_t hidden, int64_t width) {
+  return 4 * ((hidden + width) * (hidden + width) + kTokensAtOnce * (2 * hidden + 3 * width));
+}
+
 std::pair<InputStatistics, InputStatistics> ExpertInputs::statistics(int64_t expert,
                                                                      bool with_gram) const {
   std::pair<InputStatistics, InputStatistics> result;

@@ -23,6 +23,8 @@ class ExpertInputs {
   float amax() const { return all_.amax; }
   // For the inputs of the expert's first and last projection. Callable from several threads.
   std::pair<InputStatistics, InputStatistics> statistics(int64_t expert, bool with_gram) const;
+  // The most memory that such a call takes.
+  static int64_t working_bytes(int64_t hidden, int64_t width);
 
  private:
   struct Visit {

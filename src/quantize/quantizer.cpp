@@ -56,6 +56,15 @@ int64_t element_count(const Job& job) {
   return count;
 }
 
+// An expert's statistics take several times its own bytes. Those in work at once get as much memory
+// as two layers in 16 bits, and half a gigabyte.
+int experts_at_once(const Job& job, int threads) {
+  const Weight& down = job.downs[0][0].source;
+  const int64_t budget = 4 * element_count(job) + (int64_t{1} << 29);
+  const int64_t fitting = budget / ExpertInputs::working_bytes(down.rows, down.columns);
+  return static_cast<int>(std::clamp<int64_t>(fitting, 1, threads));
+}
+
 // Goes through the model once, calibrating, quantizing and writing each stage in turn. Calibration
 // sees the model as it is stored.
 class Pass {
@@ -161,18 +170,19 @@ class Pass {
   }
 
   void quantize_group(const FusedGroup& group, const std::vector<float>& maxima,
-                      const InputStatistics& input) const {
+                      InputStatistics input) const {
     std::optional<Compensator> compensator;
-    if (compensate_ && input.amax > 0) compensator.emplace(encoder_.rule, input, encoder_.threads);
+    if (compensate_ && input.amax > 0)
+      compensator.emplace(encoder_.rule, std::move(input), encoder_.threads);
     for (size_t i = 0; i < group.size(); ++i) {
       output_.write(group[i], encoder_.encode(group[i].source, maxima[i],
                                               compensator ? &*compensator : nullptr));
     }
   }
 
-  void quantize_linear(const Work& work) const {
-    quantize_group(work.job->ups[0], tensor_maxima(work.job->ups)[0], work.input);
+  void quantize_linear(Work& work) const {
     output_.write_input_scales(work.job->ups, work.input.amax);
+    quantize_group(work.job->ups[0], tensor_maxima(work.job->ups)[0], std::move(work.input));
   }
 
   // Engines round the inputs of all experts alike. So all get the layer's input scales, which also
@@ -184,13 +194,14 @@ class Pass {
     const auto down_maxima = tensor_maxima(job.downs);
     std::vector<float> inner_maxima(experts);
     std::vector<int64_t> tokens(experts);
-    parallel_for(experts, encoder_.threads, [&](int64_t expert) {
+    const int threads = work.routed ? experts_at_once(job, encoder_.threads) : encoder_.threads;
+    parallel_for(experts, threads, [&](int64_t expert) {
       std::pair<InputStatistics, InputStatistics> inputs;
       if (work.routed) inputs = work.routed->statistics(expert, compensate_);
       tokens[expert] = inputs.first.tokens;
       inner_maxima[expert] = inputs.second.amax;
-      quantize_group(job.ups[expert], up_maxima[expert], inputs.first);
-      quantize_group(job.downs[expert], down_maxima[expert], inputs.second);
+      quantize_group(job.ups[expert], up_maxima[expert], std::move(inputs.first));
+      quantize_group(job.downs[expert], down_maxima[expert], std::move(inputs.second));
     });
     if (!work.routed) return;
     output_.write_input_scales(job.ups, work.routed->amax());
