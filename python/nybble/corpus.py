@@ -57,8 +57,9 @@ def _records(path: Path, file: TextIO, tokenizer: Tokenizer) -> Iterator[list[in
             continue
         try:
             match json.loads(line):
-                case {"messages": list(messages)}:
-                    prompt = template().prompt(messages, add_generation_prompt=False)
+                case {"messages": list(messages), **rest}:
+                    tools = rest.get("tools")
+                    prompt = template().prompt(messages, tools=tools, add_generation_prompt=False)
                     yield prompt["prompt_token_ids"]
                 case {"text": str(text)}:
                     yield tokenizer.encode(text)

@@ -25,14 +25,23 @@ _TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
+# What other programs may need beside the weights: slow tokenizers, processors, code, the licence.
+_COMPANION = re.compile(r"[\w-]+(\.(jinja|json|md|model|py|tiktoken|txt))?", re.ASCII)
 _INDEX = "model.safetensors.index.json"
 _LISTING_TIMEOUT_SECONDS = 15
 
 
 def find_model(
-    model: str | os.PathLike[str], *, revision: str | None = None, configs_only: bool = False
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    configs_only: bool = False,
+    companions: bool = False,
 ) -> Path:
-    """The folder of `model`, which is a folder or a Hub name. A cached model needs no network."""
+    """The folder of `model`, which is a folder or a Hub name. A cached model needs no network.
+
+    `companions` also fetches the small files that nybble does not read, but a copy must keep.
+    """
     name = checks.text("model", os.fspath(model) if isinstance(model, os.PathLike) else model)
     if not name:
         raise Error("model: expected a folder or a Hub name, found an empty string")
@@ -47,7 +56,7 @@ def find_model(
         raise Error(f"{name}: no such folder{_suggestion(path)}")
     if revision is not None:
         checks.text("revision", revision)
-    return _Repository(name, revision, configs_only=configs_only).fetch()
+    return _Repository(name, revision, configs_only=configs_only, companions=companions).fetch()
 
 
 def _suggestion(path: str) -> str:
@@ -78,13 +87,16 @@ class _Repository:
     each snapshot's listing is kept among the Hub's cached assets.
     """
 
-    def __init__(self, name: str, revision: str | None, *, configs_only: bool) -> None:
+    def __init__(
+        self, name: str, revision: str | None, *, configs_only: bool, companions: bool
+    ) -> None:
         import huggingface_hub
 
         self._hub = huggingface_hub
         self._name = name
         self._revision = revision
         self._configs_only = configs_only
+        self._companions = companions
 
     def fetch(self) -> Path:
         cached = None
@@ -139,7 +151,11 @@ class _Repository:
 
     def _missing(self, snapshot: Path, listing: Collection[str]) -> list[str]:
         wanted = _OTHER_CONFIGS if self._configs_only else _OTHER_CONFIGS + _TEXT_FILES
-        needed = [file for file in wanted if file in listing]
+        needed = [
+            file
+            for file in listing
+            if file in wanted or (self._companions and _COMPANION.fullmatch(file))
+        ]
         if not self._configs_only:
             weights = _weight_files(listing)
             has_index = weights == [_INDEX] and (snapshot / _INDEX).exists()

@@ -85,6 +85,15 @@ def unreachable():
         yield {"HF_ENDPOINT": f"http://127.0.0.1:{reserved.getsockname()[1]}"}
 
 
+def test_quantizing_keeps_the_files_that_other_programs_need(hub, tmp_path):
+    kept = ("merges.txt", "preprocessor_config.json")
+    for name in (*kept, "pytorch_model.bin", "pytorch_model.bin.index.json"):
+        (hub.folder / name).write_text(name)
+    output_of("quantize", NAME, tmp_path / "out", "--format", "mxfp4")
+    assert all((tmp_path / "out" / name).read_text() == name for name in kept)
+    assert not any("pytorch" in name for name in hub.downloads)
+
+
 def test_only_the_needed_files_are_fetched_and_only_once(hub):
     (hub.folder / "original").mkdir()
     for name in (

@@ -10,7 +10,7 @@ from nybble.cli import arguments
 from nybble.cli.output import counted, print_json, print_table
 
 # Each is set against full activations and a 16-bit cache.
-_EXACT = {"activations": "full", "kv_cache_dtype": "bf16"}
+_EXACT: dict[str, Any] = {"activations": "full", "kv_cache_dtype": "bf16"}
 _MODES = {
     **{f"--activations {m}": {"activations": m} for m in ("full", "checkpoint", "int8", "fp8")},
     "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8"},

@@ -71,7 +71,7 @@ def quantize(
     options.shard_bytes = shard_size * 10**6
     options.device = checks.text("device", device)
     options.threads = checks.integer("threads", threads or 0)
-    folder = find_model(model, revision=revision)
+    folder = find_model(model, revision=revision, companions=True)
     if calibration:
         from nybble.corpus import read_sequences
 
