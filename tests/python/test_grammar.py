@@ -32,7 +32,9 @@ def judge(dialect, constraint, prompt="", *, markers_are_tokens=True):
 
 
 @pytest.mark.parametrize("markers_are_tokens", [True, False])
-@pytest.mark.parametrize("name", ["hermes", "llama3_json", "deepseek_v3", "deepseek_v31", "openai"])
+@pytest.mark.parametrize(
+    "name", ["hermes", "granite", "llama3_json", "deepseek_v3", "deepseek_v31", "openai"]
+)
 def test_calls_follow_their_schemas(name, markers_are_tokens):
     syntax = TOOL_PARSERS[name]
     text = "<|channel|>final<|message|>Hi" if name == "openai" else "Hi"

@@ -84,6 +84,14 @@ REPLIES = [
     ),
     ("llama4_pythonic", "[now(1)] [1]", "", "[now(1)] [1]", []),
     (
+        "granite",
+        f'Ok. <|tool_call|>[{{"name": "get-weather", "arguments": {TEXT}}},\n{{"name": "now"}}]',
+        "",
+        "Ok.",
+        [WEATHER, NOW],
+    ),
+    ("granite", "<|tool_call|>[1, 2]", "", "[1, 2]", []),
+    (
         "deepseek_v3",
         f"So.{BEGIN}{CALL}function{SEP}get-weather\n```json\n{TEXT}\n```{END}\n"
         f"{CALL}function{SEP}now\n```json\n{{}}\n```{END}{ALL_END}",

@@ -48,6 +48,15 @@ LLAMA = CallSyntax(
     after="}",
     follows_text=False,
 )
+GRANITE = CallSyntax(
+    json_calls.parse_granite,
+    (json_calls.GRANITE_MARKER,),
+    before='{"name": "NAME", "arguments": ',
+    after="}",
+    between=", ",
+    opening=json_calls.GRANITE_MARKER + "[",
+    closing="]",
+)
 DEEPSEEK_V3 = CallSyntax(
     deepseek.parse_deepseek,
     deepseek.MARKERS,
@@ -77,6 +86,7 @@ TOOL_PARSERS = {
     **dict.fromkeys(("llama3_json", "llama4_json", "llama4_pythonic", "pythonic"), LLAMA),
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v31": DEEPSEEK_V31,
+    "granite": GRANITE,
     "openai": HARMONY,
 }
 _THINK_PARSERS = ("deepseek_r1", "deepseek_v3", "nano_v3", "nemotron_v3", "qwen3")
@@ -94,6 +104,8 @@ def _syntax_in(template: str) -> CallSyntax | None:
         return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
     if tagged_calls.OPEN in template and "<arg_key>" not in template:
         return TAGGED
+    if json_calls.GRANITE_MARKER in template:
+        return GRANITE
     if '"parameters": dictionary of argument name' in template:
         return LLAMA
     # A template that knows no tools is told of them in a system message, which teaches the tags.

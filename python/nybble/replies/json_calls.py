@@ -1,4 +1,5 @@
-"""Calls written as {"name": ..., "arguments": ...}: by Qwen inside tags, and by Llama bare."""
+"""Calls written as {"name": ..., "arguments": ...}: in tags by Qwen, in a list by Granite, and
+bare by Llama."""
 
 import ast
 import contextlib
@@ -8,6 +9,7 @@ from nybble.replies.reader import Waits, discard
 from nybble.replies.reply import Reply, to_json
 
 LLAMA_MARKERS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")
+GRANITE_MARKER = "<|tool_call|>"
 
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 MALFORMED = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
@@ -105,3 +107,18 @@ def parse_llama(reply: Reply) -> Waits[None]:
             yield from reply.skip_space()
         if not (yield from reply.until(LLAMA_MARKERS, reply.content)):
             return
+
+
+def _json_list(reply: Reply) -> Waits[bool]:
+    yield from reply.word("[")
+    found = False
+    while (yield from json_call(reply)):
+        found = True
+        yield from reply.word(",")
+    yield from reply.word("]")
+    return found
+
+
+def parse_granite(reply: Reply) -> Waits[None]:
+    while (yield from reply.until([GRANITE_MARKER], reply.content, trim=True)):
+        yield from reply.attempt(_json_list(reply))
