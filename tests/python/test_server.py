@@ -36,7 +36,8 @@ def asking(content):
 def server(tmp_path_factory):
     model = write_served_model(tmp_path_factory.mktemp("model"))
     flags = ["--trust-remote-code", "--enable-auto-tool-choice", "-tp", 1, "--device", "cpu"]
-    with serving(model, "--served-model-name", "m", *flags) as server:
+    flags += ["--async-scheduling", "--max-model-len", f"{CONTEXT // 1024}K"]
+    with serving(model, "--served_model_name", "m", *flags) as server:
         yield server
 
 

@@ -157,4 +157,5 @@ def test_a_dead_engine_fails_its_requests_and_the_process(model):
 def test_a_bad_start_is_one_line(model, server):
     assert "Address already in use" in error_of("serve", model, "--port", server.port)
     assert "--speculative-config" in error_of("serve", model, "--speculative-config", "{}")
+    assert "such as 4096, 32k" in error_of("serve", model, "--max-model-len", "1.5")
     assert "--api-key" in error_of("serve", model, "--api-key", "")

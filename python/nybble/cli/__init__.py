@@ -23,7 +23,7 @@ from nybble.cli.output import note
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("run")(run.run)
-app.command("serve")(serve.serve)
+app.command("serve", context_settings={"token_normalize_func": serve.with_dashes})(serve.serve)
 app.command("quantize")(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
 app.command("explain")(explain.explain)

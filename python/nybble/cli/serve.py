@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,25 @@ def _option(panel: str, help: str, *names: str, **more: Any) -> Any:
 def _idle(name: str) -> Any:
     """A flag of vLLM's for what nybble always does, or never needs."""
     return typer.Option(name, hidden=True)
+
+
+def _tokens(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768. Its auto and -1 are 0, the default."""
+    if text in ("auto", "-1"):
+        return 0
+    if not (match := re.fullmatch(r"(\d{1,12}(?:\.\d+(?=[km]))?)([kKmM]?)", text)):
+        raise typer.BadParameter(f"expected a count such as 4096, 32k or 32K, found {text!r}")
+    factors = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    return round(float(match[1]) * factors[match[2]])
+
+
+def _token_count(help: str) -> Any:
+    return _option("Engine", help, parser=_tokens, metavar="TOKENS")
+
+
+def with_dashes(flag: str) -> str:
+    """vLLM takes underscores too, and trtllm-serve has only those."""
+    return flag.replace("_", "-")
 
 
 def _origins(values: list[str]) -> list[str]:
@@ -57,22 +77,23 @@ def serve(
     ] = "{}",
     reasoning_parser: Annotated[str, _option("Chat", "auto, none, or vLLM's name.")] = "auto",
     tool_call_parser: Annotated[str, _option("Chat", "auto, none, or vLLM's name.")] = "auto",
-    max_model_len: Annotated[
-        int | None, _option("Engine", "The context, prompt plus answer, in tokens.")
-    ] = None,
+    max_model_len: Annotated[int | None, _token_count("The context: prompt plus answer.")] = None,
     max_num_seqs: Annotated[int | None, _option("Engine", "Requests that run at once.")] = None,
-    max_num_batched_tokens: Annotated[int | None, _option("Engine", "Tokens in a step.")] = None,
+    max_num_batched_tokens: Annotated[int | None, _token_count("Tokens in a step.")] = None,
     gpu_memory_utilization: Annotated[
         float | None, _option("Engine", "The share of the free memory to use.")
     ] = None,
     kv_cache_tokens: Annotated[
-        int | None, _option("Engine", "The cache's size, in place of that share.")
+        int | None, _token_count("The cache's size, in place of that share.")
     ] = None,
     enable_prefix_caching: Annotated[
         bool, _option("Engine", "Reuse the cache of prompts that start alike.")
     ] = True,
     dtype: Annotated[str, _idle("--dtype")] = "auto",
     _auto_tool_choice: Annotated[bool, _idle("--enable-auto-tool-choice")] = False,
+    _async_scheduling: Annotated[bool, _idle("--async-scheduling")] = False,
+    _text_only: Annotated[bool, _idle("--language-model-only")] = False,
+    _no_stats_log: Annotated[bool, _idle("--disable-log-stats")] = False,
     _chunked_prefill: Annotated[bool, _idle("--enable-chunked-prefill")] = False,
     _token_details: Annotated[bool, _idle("--enable-prompt-tokens-details")] = False,
     _no_request_log: Annotated[bool, _idle("--disable-log-requests")] = False,
@@ -90,6 +111,8 @@ def serve(
         raise Error(f"--dtype: only auto and bfloat16 are implemented, found {dtype!r}")
     if "" in (api_key or []) or not host:
         raise Error(f"{'--api-key' if host else '--host'}: expected a value, found an empty one")
+    if options["kv_cache_dtype"] == "fp8_e4m3":
+        options["kv_cache_dtype"] = "fp8"
     chat = ChatSettings(
         template=read_text(chat_template) if chat_template else None,
         variables=parse_object("--default-chat-template-kwargs", default_chat_template_kwargs),
