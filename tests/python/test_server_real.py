@@ -5,6 +5,7 @@ from typing import Literal
 
 import pytest
 
+from fixtures.command import report_of
 from fixtures.published import MODEL, download
 from fixtures.server import serving
 
@@ -35,6 +36,12 @@ def test_a_streamed_answer_equals_the_whole_one(client):
     chunks = client.chat.completions.create(**request, stream=True)
     assert "Paris" in whole
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+
+
+def test_the_benchmarks_words_from_a_tokenizer_are_one_token_each(client):
+    command = ["bench", "serve", "--base-url", client.base_url, "--api-key", "key"]
+    sizes = ["--num-prompts", 1, "--random-input-len", 40, "--random-output-len", 1]
+    assert report_of(*command, *sizes, "--tokenizer", download(MODEL))["input_tokens"] == 40
 
 
 def test_an_answer_is_parsed_into_its_class(client):

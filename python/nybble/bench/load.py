@@ -4,7 +4,9 @@ import asyncio
 import itertools
 import json
 import random
+import re
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +24,23 @@ _WORDS = (
 )
 
 
+COMMON_WORDS = tuple(_WORDS.split())
+
+
+def words_of(vocabulary: Iterable[str]) -> list[str]:
+    """The tokens that are a word after a space, as byte-level BPE or SentencePiece spells it."""
+    word = re.compile("[\u0120\u2581][a-z]+")
+    if words := sorted(token[1:] for token in vocabulary if word.fullmatch(token)):
+        return words
+    raise Error("--tokenizer: none of its tokens is a whole word")
+
+
+def random_prompt(
+    generator: random.Random, tokens: int, words: Sequence[str] = COMMON_WORDS
+) -> str:
+    return "".join(f" {word}" for word in generator.choices(words, k=tokens))
+
+
 @dataclass(frozen=True)
 class Load:
     url: str
@@ -35,6 +54,7 @@ class Load:
     output_tokens: int
     temperature: float | None
     seed: int
+    words: Sequence[str] = COMMON_WORDS
 
 
 @dataclass
@@ -149,7 +169,7 @@ def _report(model: str, streams: list[_Stream], seconds: float) -> dict[str, Any
 
 
 async def measure(load: Load) -> dict[str, Any]:
-    generator, words = random.Random(load.seed), [f" {word}" for word in _WORDS.split()]
+    generator = random.Random(load.seed)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
@@ -158,7 +178,7 @@ async def measure(load: Load) -> dict[str, Any]:
         client = _Client(session, load)
         model = load.model or await client.first_model()
         bodies = [
-            client.body(model, "".join(generator.choices(words, k=load.input_tokens)))
+            client.body(model, random_prompt(generator, load.input_tokens, load.words))
             for _ in range(load.requests)
         ]
         gaps = (generator.expovariate(load.rate) for _ in bodies[1:])

@@ -2,6 +2,7 @@
 
 import math
 import random
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -32,6 +33,9 @@ def bench_serve(
     request_rate: Annotated[float, typer.Option(help="Requests a second.")] = math.inf,
     random_input_len: Annotated[int, _count("Random one-token words in a prompt.")] = 1024,
     random_output_len: Annotated[int, _count("Tokens in an answer.")] = 128,
+    tokenizer: Annotated[
+        Path | None, typer.Option(help="A folder whose tokenizer.json gives the words.")
+    ] = None,
     temperature: arguments.Temperature = None,
     seed: Annotated[
         int | None, typer.Option(help="Repeats the prompts, which the server may have cached.")
@@ -41,8 +45,9 @@ def bench_serve(
     """Time any OpenAI-compatible server under load."""
     import uvloop
 
-    from nybble.bench.load import Load, measure
+    from nybble.bench.load import COMMON_WORDS, Load, measure, words_of
     from nybble.server.lifecycle import allow_many_connections
+    from nybble.tokenizer import Tokenizer
 
     if not request_rate > 0:
         raise Error(f"--request-rate: expected a number above 0, found {request_rate}")
@@ -58,6 +63,7 @@ def bench_serve(
         output_tokens=random_output_len,
         temperature=temperature,
         seed=random.getrandbits(64) if seed is None else seed,
+        words=words_of(Tokenizer(tokenizer).backend.get_vocab()) if tokenizer else COMMON_WORDS,
     )
     allow_many_connections()
     report = uvloop.run(measure(load))
