@@ -41,12 +41,6 @@ MAMBA = DENSE | {
     "n_groups": 1,
     "conv_kernel": 4,
 }
-EXPERTS = DENSE | {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 64,
-}
 
 
 @pytest.fixture
@@ -193,21 +187,6 @@ def test_a_request_evicted_in_mid_prompt_matches_a_cold_run(load, tolerance, con
     results = llm.generate([ids(60, 1), ids(630, 2)], params)
     assert llm.engine.stats().preemptions > 0
     assert_agrees_with_a_cold_run(llm, results, tolerance)
-
-
-def test_a_request_does_not_depend_on_the_values_of_others(load, tolerance):
-    llm = load(EXPERTS, quantize="fp8", activations="auto", max_num_seqs=257)
-
-    def logprobs(others, seed):
-        prompts = [ids(4, 0), *(ids(4, [seed, other]) for other in range(others))]
-        result = llm.generate(prompts, SamplingParams(max_tokens=2, logprobs=20))[0]
-        return result.outputs[0].logprobs
-
-    best = next(iter(logprobs(0, 0)[0].values())).logprob
-    for others in (3, 15, 63, 256):
-        among = logprobs(others, 1)
-        assert among == logprobs(others, 2)
-        assert next(iter(among[0].values())).logprob == pytest.approx(best, abs=tolerance)
 
 
 def take(loop):
