@@ -125,10 +125,10 @@ TEST_P(Execution, MatchesWhenALinearLayerTakesInItsNorm) {
     const Graph graph = norm_then_linear(*weights, width);
     load(graph, weights);
     for (const int64_t tokens : {1, 3, 9}) {
-      std::vector<Tensor> inputs;
-      for (int i = 0; i < 3; ++i)
-        inputs.push_back(random_tensor({tokens, width}, i).to(DType::bf16));
-      inputs.push_back(random_tensor({tokens, 1}, 3));
+      const auto term = [&](int seed) {
+        return random_tensor({tokens, width}, seed).to(DType::bf16);
+      };
+      const std::vector inputs{term(0), term(1), term(2), random_tensor({tokens, 1}, 3)};
       const std::vector<Tensor> expected = Interpreter(graph, weights).run({tokens}, inputs);
       const std::vector<Tensor> found = run({tokens}, inputs);
       for (size_t i = 0; i < expected.size(); ++i) {
