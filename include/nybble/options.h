@@ -19,6 +19,8 @@ enum class Activation : uint8_t {
   gelu_tanh,
   relu2,
   clamped_swiglu,  // Gated only: (u + 1) g sigmoid(1.702 g), with g <= 7 and |u| <= 7.
+  quick_gelu,      // x sigmoid(1.702 x)
+  relu,
 };
 
 // How a mixture of experts weighs the experts that it has chosen. Append only.

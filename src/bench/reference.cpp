@@ -34,6 +34,10 @@ double activate(Activation activation, double x, double up) {
       return up * x * (1 + std::tanh(0.7978845608 * (x + 0.044715 * x * x * x))) / 2;
     case Activation::relu2:
       return up * std::pow(std::max(x, 0.0), 2);
+    case Activation::quick_gelu:
+      return up * x / (1 + std::exp(-1.702 * x));
+    case Activation::relu:
+      return up * std::max(x, 0.0);
     case Activation::clamped_swiglu:
       x = std::min(x, 7.0);
       return (std::clamp(up, -7.0, 7.0) + 1) * x / (1 + std::exp(-1.702 * x));

@@ -166,7 +166,13 @@ std::string Json::dump_with(const std::string& key, const Json& value) const {
   return result;
 }
 
-std::string Json::quote(const std::string& words) { return nlohmann::json(words).dump(); }
+std::string Json::quote(const std::string& words) {
+  try {
+    return nlohmann::json(words).dump();
+  } catch (const nlohmann::json::type_error& error) {
+    fail("expected UTF-8 text: {}", error.what());
+  }
+}
 std::string Json::quote(const std::vector<std::string>& list) {
   return nlohmann::json(list).dump();
 }

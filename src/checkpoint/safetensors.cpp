@@ -119,7 +119,7 @@ const StoredTensor* find_tensor(const TensorMap& tensors, const std::string& nam
   return entry == tensors.end() ? nullptr : &entry->second;
 }
 
-TensorMap read_safetensors(const std::string& path) {
+TensorMap read_safetensors(const std::string& path, Json* metadata) {
   const auto file = std::make_shared<MappedFile>(path);
   const std::string_view contents = file->contents();
   require(contents.size() > kLengthBytes, "{}: the file is cut off after {} bytes", path,
@@ -136,6 +136,7 @@ TensorMap read_safetensors(const std::string& path) {
 
   const Tensor header_pages = file->view(0, data_start);
   const Json header = Json::parse(contents.substr(kLengthBytes, length), path);
+  if (metadata != nullptr) *metadata = header["__metadata__"];
   TensorMap tensors;
   for (const auto& [name, entry] : header.members()) {
     if (name == "__metadata__") continue;

@@ -13,6 +13,8 @@
 
 namespace nybble {
 
+class Json;
+
 // A tensor in a safetensors file, known to lie inside it.
 struct StoredTensor {
   std::string name;
@@ -39,7 +41,7 @@ using TensorMap = std::map<std::string, StoredTensor>;
 const StoredTensor* find_tensor(const TensorMap& tensors, const std::string& name);
 
 // Maps one file and checks its header; reads no data.
-TensorMap read_safetensors(const std::string& path);
+TensorMap read_safetensors(const std::string& path, Json* metadata = nullptr);
 
 // The same for a model's folder, sharded or not.
 TensorMap read_shards(const std::string& folder);

@@ -46,11 +46,17 @@ ShardWriter::ShardWriter(const OutputFolder& folder, std::vector<TensorSpec> ten
                index.dump_with("weight_map", Json::parse("{" + map + "}", "index")));
 }
 
-void ShardWriter::add_shard(const std::string& path, std::span<TensorSpec> tensors) {
+ShardWriter::ShardWriter(const std::string& path, std::vector<TensorSpec> tensors,
+                         std::string_view metadata) {
+  add_shard(path, tensors, metadata);
+}
+
+void ShardWriter::add_shard(const std::string& path, std::span<TensorSpec> tensors,
+                            std::string_view metadata) {
   // The widest types go first, which aligns every tensor although holes are not allowed.
   std::ranges::stable_sort(tensors, std::greater{},
                            [](const TensorSpec& tensor) { return bits_of_dtype(tensor.dtype); });
-  std::string header = R"({"__metadata__":{"format":"pt"})";
+  std::string header = text(R"({{"__metadata__":{})", metadata);
   int64_t end = 0;
   for (const TensorSpec& tensor : tensors) {
     header +=

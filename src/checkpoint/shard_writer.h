@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/output_folder.h"
@@ -28,6 +29,8 @@ class ShardWriter {
 
   // A tensor larger than `shard_bytes` gets a file to itself.
   ShardWriter(const OutputFolder& folder, std::vector<TensorSpec> tensors, int64_t shard_bytes);
+  // Just one file, with this JSON object as its metadata. Tensors of equal width keep their order.
+  ShardWriter(const std::string& path, std::vector<TensorSpec> tensors, std::string_view metadata);
 
   // `data` is contiguous, and goes `offset` bytes into the tensor.
   void write(const std::string& name, int64_t offset, const Tensor& data) const;
@@ -40,7 +43,8 @@ class ShardWriter {
     int64_t bytes;
   };
 
-  void add_shard(const std::string& path, std::span<TensorSpec> tensors);
+  void add_shard(const std::string& path, std::span<TensorSpec> tensors,
+                 std::string_view metadata = R"({"format":"pt"})");
 
   std::deque<OutputFile> files_;
   std::map<std::string, Place> places_;

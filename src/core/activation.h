@@ -27,6 +27,10 @@ NYBBLE_HOST_DEVICE float activate(Activation activation, float x) {
       return times_sigmoid(x, 1.59576912F * x * (1 + 0.044715F * x * x));
     case Activation::relu2:
       return x < 0 ? 0 : x * x;
+    case Activation::quick_gelu:
+      return times_sigmoid(x, 1.702F * x);
+    case Activation::relu:
+      return x < 0 ? 0 : x;
     default:
       return x;
   }

@@ -14,7 +14,8 @@ constexpr std::array kModeNames{"auto", "full", "checkpoint", "fp8", "int8"};
 std::string_view to_string(ActivationMode mode) { return kModeNames.at(static_cast<size_t>(mode)); }
 
 std::string_view to_string(Activation activation) {
-  constexpr std::array kNames{"none", "silu", "gelu", "gelu_tanh", "relu2", "clamped_swiglu"};
+  constexpr std::array kNames{"none",  "silu",           "gelu",       "gelu_tanh",
+                              "relu2", "clamped_swiglu", "quick_gelu", "relu"};
   return kNames.at(static_cast<size_t>(activation));
 }
 

@@ -1,6 +1,7 @@
 #include "graph/builder.h"
 
 #include <algorithm>
+#include <ranges>
 #include <string_view>
 #include <utility>
 
@@ -16,6 +17,7 @@
 #include "graph/ops/sample.h"
 #include "graph/ops/sigmoid_gate.h"
 #include "graph/ops/take_rows.h"
+#include "graph/shapes.h"
 #include "graph/validate.h"
 #include "graph/weights.h"
 
@@ -41,10 +43,24 @@ void pad(std::vector<int32_t>& positions, size_t count) {
 
 }  // namespace
 
-Dim GraphBuilder::symbol(const std::string& name) {
+Dim GraphBuilder::symbol(const std::string& name, int64_t most) {
   const auto id =
       static_cast<SymbolId>(std::ranges::find(graph_.symbols, name) - graph_.symbols.begin());
   if (id == std::ssize(graph_.symbols)) graph_.symbols.push_back(name);
+  if (most != INT64_MAX) graph_.size_rules.push_back({.symbol = id, .most = most});
+  return {.symbols = {id}};
+}
+
+Dim GraphBuilder::sum(const std::vector<Dim>& terms) {
+  for (const Dim& term : terms) validate(graph_, "sum", {.shape = {{.symbols = term.symbols}}});
+  if (const std::optional<Dim> known = find_sum(graph_, terms)) return *known;
+  const auto id = static_cast<SymbolId>(graph_.symbols.size());
+  std::string name;
+  for (const Dim& term : std::views::reverse(
+           graph_.size_rules.emplace_back(id, INT64_MAX, simplify(graph_, terms)).terms)) {
+    name += (name.empty() || term.factor < 0 ? "" : "+") + to_string(term, graph_.symbols);
+  }
+  graph_.symbols.push_back("(" + name + ")");
   return {.symbols = {id}};
 }
 
@@ -102,8 +118,8 @@ ValueId GraphBuilder::binary_constant(BinaryOp::Kind kind, ValueId a, WeightId c
 
 ValueId GraphBuilder::cast(ValueId x, DType dtype) { return node(CastOp{.dtype = dtype}, {x})[0]; }
 
-ValueId GraphBuilder::concat(std::vector<ValueId> parts) {
-  return node(ConcatOp{}, std::move(parts))[0];
+ValueId GraphBuilder::concat(std::vector<ValueId> parts, int32_t inner_axes) {
+  return node(ConcatOp{inner_axes}, std::move(parts))[0];
 }
 
 ValueId GraphBuilder::embedding(ValueId ids, WeightId table, DType dtype) {

@@ -50,7 +50,8 @@ struct RaggedBatch {
 class GraphBuilder {
  public:
   // A size that is given when the graph runs. Symbols are numbered in the order of first use.
-  Dim symbol(const std::string& name);
+  Dim symbol(const std::string& name, int64_t most = INT64_MAX);
+  Dim sum(const std::vector<Dim>& terms);  // Takes a symbol of its own if it must.
   ValueId input(std::string name, DType dtype, std::vector<Dim> shape);
   void output(ValueId value, std::string name = {});
   // Equal weights get one id, so a tied weight is held once. See graph/weights.h.
@@ -60,6 +61,7 @@ class GraphBuilder {
   void set_scope(std::string scope);
   // Valid until the next call that adds to the graph.
   const ValueType& type(ValueId value) const;
+  const Graph& graph() const { return graph_; }
 
   ValueId activate(ValueId x, Activation activation, ValueId up = kAbsent);
   ValueId attention(ValueId qkv, const RaggedBatch& batch, const AttentionOp& op,
@@ -68,7 +70,7 @@ class GraphBuilder {
   ValueId binary_constant(BinaryOp::Kind kind, ValueId a, WeightId constant);
   ValueId add(ValueId a, ValueId b) { return binary(BinaryOp::Kind::add, a, b); }
   ValueId cast(ValueId x, DType dtype);
-  ValueId concat(std::vector<ValueId> parts);
+  ValueId concat(std::vector<ValueId> parts, int32_t inner_axes = 0);
   ValueId embedding(ValueId ids, WeightId table, DType dtype = DType::bf16);
   ValueId feed_tokens(ValueId ids, ValueId sampled);
   ValueId head_linear(ValueId x, WeightId matrices, bool transposed);
@@ -93,12 +95,14 @@ class GraphBuilder {
   // Leaves the builder empty.
   Graph finish();
 
+ protected:
+  Graph graph_;
+
  private:
   std::vector<ValueId> append(const char* op_name, Attributes attributes,
                               std::vector<ValueId> inputs, std::vector<WeightId> weights);
   void unify(WeightId& up, WeightId& gate);
 
-  Graph graph_;
   std::string scope_;
   std::unordered_multimap<std::string, WeightId> weights_by_name_;
 };

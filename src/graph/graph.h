@@ -25,6 +25,13 @@ struct Dim {
   bool operator==(const Dim&) const = default;
 };
 
+// A symbol that has a limit, or that stands for a sum of other symbols' products.
+struct SizeRule {
+  SymbolId symbol = 0;
+  int64_t most = INT64_MAX;
+  std::vector<Dim> terms;  // In the form that `simplify` gives; none if the inputs set the symbol.
+};
+
 struct ValueType {
   DType dtype = DType::f32;
   std::vector<Dim> shape;
@@ -63,6 +70,7 @@ struct Graph {
   std::vector<Node> nodes;  // Each comes after the nodes that feed it.
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
+  std::vector<SizeRule> size_rules;
 };
 
 }  // namespace nybble

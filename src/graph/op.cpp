@@ -17,6 +17,7 @@ void check_input(const Graph& graph, ValueId id, const InputRule& rule) {
           rule.name, id == kAbsent ? "none" : text("id {}", id));
   const DType dtype = graph.values[id].type.dtype;
   const bool integer = rule.kind == InputKind::i32;
+  if (rule.kind == InputKind::codes && dtype == DType::u8) return;
   require(rule.kind == InputKind::any || (integer ? dtype == DType::i32 : is_float(dtype)),
           "{}: expected {}, found {}", rule.name, integer ? "int32" : "a float type",
           to_string(dtype));
@@ -47,11 +48,19 @@ void check_operands(const Graph& graph, const Node& node, const OpDefinition& op
 
 std::span<const OpDefinition> op_definitions() {
   static const std::array table{
-      define_activate(),     define_attention(), define_binary(),        define_cast(),
-      define_concat(),       define_embedding(), define_feed_tokens(),   define_head_linear(),
-      define_linear(),       define_moe(),       define_quantize(),      define_recurrent(),
-      define_reshape(),      define_rms_norm(),  define_rope(),          define_sample(),
-      define_sigmoid_gate(), define_take_rows(), define_adjust_logits(), define_logprobs(),
+      define_activate(),      define_attention(),
+      define_binary(),        define_cast(),
+      define_concat(),        define_embedding(),
+      define_feed_tokens(),   define_head_linear(),
+      define_linear(),        define_moe(),
+      define_quantize(),      define_recurrent(),
+      define_reshape(),       define_rms_norm(),
+      define_rope(),          define_sample(),
+      define_sigmoid_gate(),  define_take_rows(),
+      define_adjust_logits(), define_logprobs(),
+      define_constant(),      define_dense_attention(),
+      define_elementwise(),   define_matmul(),
+      define_reduce(),        define_strided(),
   };
   return table;
 }

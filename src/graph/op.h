@@ -19,6 +19,8 @@ namespace nybble {
 // then casts the input to the type that kernels see.
 enum class InputKind : uint8_t {
   activation,  // Kernels see the device's compute type.
+  codes,       // The same, or u8.
+  precise,     // Kernels see f32, or the compute type if the value already has it.
   f32,
   any_float,  // Never cast.
   i32,
@@ -52,7 +54,7 @@ struct OpDefinition {
   std::vector<WeightRule> weights;
   size_t outputs = 1;     // A node may lack the later ones.
   bool variadic = false;  // The last input repeats.
-  bool view = false;      // The output is the first input's memory.
+  bool view = false;      // The output is the first input's memory, or else the weight's.
   // Checks what the rules above cannot say, and gives the types of the outputs.
   std::vector<ValueType> (*infer)(const Signature& node) = nullptr;
   // The meaning of the op, in plain and slow FP32.
@@ -83,6 +85,7 @@ class Signature {
     return node_.as<Op>();
   }
 
+  const Graph& graph() const { return graph_; }
   size_t input_count() const { return node_.inputs.size(); }
   bool has_input(size_t position) const { return node_.inputs[position] != kAbsent; }
   const ValueType& input(size_t position) const;
@@ -119,6 +122,7 @@ struct ReferenceArgs {
   void* state = nullptr;
   // If set, rounds each row of activations before its product with the weight at `slot`.
   std::function<void(size_t slot, std::span<float> row)> round_activations;
+  std::vector<int64_t> sizes;  // Of the graph's symbols.
 
   template <class T = float>
   const T* input(size_t position) const {

@@ -26,6 +26,17 @@ bool is_known(const Weight& weight) {
          (encoding.group == 0) == (encoding.scale == ScaleType::none);
 }
 
+void validate_rule(const Graph& graph, const SizeRule& rule) {
+  validate(graph, "a rule for sizes", {.shape = {{.symbols = {rule.symbol}}}});
+  for (const Dim& term : rule.terms) {
+    validate(graph, "a sum of sizes", {.shape = {{.symbols = term.symbols}}});
+    for (const SizeRule& other : graph.size_rules) {
+      require(other.terms.empty() || !std::ranges::binary_search(term.symbols, other.symbol),
+              "a sum of sizes holds another sum");
+    }
+  }
+}
+
 // Follows which values exist at each point of a graph.
 class Scope {
  public:
@@ -78,6 +89,7 @@ void validate(const Graph& graph, std::string_view name, const ValueType& type) 
 
 void validate(const Graph& graph) {
   for (const Weight& weight : graph.weights) validate(weight);
+  for (const SizeRule& rule : graph.size_rules) validate_rule(graph, rule);
   for (const Value& value : graph.values) validate(graph, value.name, value.type);
   Scope scope(graph);
   for (const ValueId input : graph.inputs) scope.define(input, "the graph's inputs");

@@ -44,6 +44,16 @@ const Weight* find_weight(const Graph& graph, WeightId id) {
   return id == kAbsent ? nullptr : &graph.weights[id];
 }
 
+bool has_kernel(const Problem& problem, std::span<const KernelEntry> kernels,
+                const KernelOptions& filter) {
+  try {
+    select_kernel(problem, kernels, filter);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 Problem make_problem(const Graph& graph, const Node& node, const Sizes& sizes, const Device& device,
@@ -52,7 +62,8 @@ Problem make_problem(const Graph& graph, const Node& node, const Sizes& sizes, c
                   .device = device,
                   .activations = activations,
                   .inputs = operands(graph, node.inputs, 0, sizes),
-                  .outputs = operands(graph, node.outputs, find_op(node.op).outputs, sizes)};
+                  .outputs = operands(graph, node.outputs, find_op(node.op).outputs, sizes),
+                  .sizes = sizes};
   for (const WeightId id : node.weights) problem.weights.push_back(find_weight(graph, id));
   return problem;
 }
@@ -80,20 +91,27 @@ CompiledGraph::CompiledGraph(Graph graph, Device device, std::span<const KernelE
       activations_(resolve_activations(options, device_.kind)),
       filter_(std::move(options.filter)) {
   run_passes(graph_, device_.compute_dtype());
-  check_filter(filter_, kernels_, graph_);
   if (options.typical_sizes.empty()) options.typical_sizes.assign(graph_.symbols.size(), 1);
+  check(options.typical_sizes);
+  if (device_.kind != DeviceKind::cpu && !options.language_model) {
+    fuse_rounding(graph_, [&](const Node& node) {
+      const Problem problem =
+          make_problem(graph_, node, options.typical_sizes, device_, activations_);
+      return has_kernel(problem, kernels_, filter_);
+    });
+  }
+  check_filter(filter_, kernels_, graph_);
   settle_layouts(options.typical_sizes);
 }
 
 void CompiledGraph::settle_layouts(const Sizes& sizes) {
-  check(sizes);
   std::map<std::tuple<WeightId, WeightId, const Layout*>, int32_t> indices;
   for (const Node& node : graph_.nodes) {
     std::vector<WeightUse>& uses = uses_.emplace_back();
     std::vector<int32_t>& node_indices = packed_indices_.emplace_back(node.weights.size(), kAbsent);
-    if (find_op(node.op).view) continue;
     const Problem problem = make_problem(graph_, node, sizes, device_, activations_);
-    uses = weight_uses(problem, select_kernel(problem, kernels_, filter_).plan);
+    uses = weight_uses(
+        problem, find_op(node.op).view ? Plan{} : select_kernel(problem, kernels_, filter_).plan);
     for (const WeightUse& use : uses) {
       const PackedWeight array = packed_weight(graph_, node, use);
       const auto [known, is_new] =

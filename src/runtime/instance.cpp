@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/numeric.h"
 #include "graph/op.h"
+#include "graph/ops/constant.h"
 
 namespace nybble {
 namespace {
@@ -51,6 +52,10 @@ Instance::Instance(const CompiledGraph& compiled, std::shared_ptr<const Schedule
   for (size_t index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
     const Choice& choice = schedule_->choices[index];
+    if (node.is<ConstantOp>()) {
+      constants_.resize(graph.nodes.size());
+      constants_[index] = weight_addresses[compiled.packed_index(index, ConstantOp::kValues)];
+    }
     if (choice.kernel == nullptr) continue;
     LaunchArgs args{.state = resources_.state.pool(index),
                     .workspace = address_of(schedule_->memory.workspaces[index])};
@@ -139,6 +144,8 @@ void* Instance::address_of(const Place& place) const {
       return inputs_[place.at].address;
     case Place::Region::output:
       return outputs_[place.at].address;
+    case Place::Region::constant:
+      return const_cast<std::byte*>(constants_[place.at]);
     default:
       return nullptr;
   }

@@ -74,6 +74,7 @@ class Instance {
   std::vector<Step> steps_;
   std::vector<Port> inputs_;
   std::vector<Port> outputs_;
+  std::vector<const std::byte*> constants_;  // By node.
   std::vector<Patch> patches_;
   std::vector<Copy> copies_before_;
   std::vector<Copy> copies_after_;

@@ -38,6 +38,7 @@ struct Problem {
   std::vector<Operand> inputs;
   std::vector<const Weight*> weights;
   std::vector<Operand> outputs;
+  std::vector<int64_t> sizes;  // Of the graph's symbols.
   // The node that is launched just before this one, and its plan, if there is one to build on.
   const Problem* previous = nullptr;
   const Plan* previous_plan = nullptr;

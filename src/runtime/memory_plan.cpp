@@ -5,7 +5,8 @@
 #include <numeric>
 
 #include "core/numeric.h"
-#include "graph/op.h"
+#include "graph/ops/constant.h"
+#include "graph/ops/reshape.h"
 
 namespace nybble {
 namespace {
@@ -47,7 +48,7 @@ std::vector<ValueId> find_owners(const Graph& graph) {
   std::vector<ValueId> owners(graph.values.size());
   std::iota(owners.begin(), owners.end(), 0);
   for (const Node& node : graph.nodes) {
-    if (find_op(node.op).view) owners[node.outputs[0]] = owners[node.inputs[0]];
+    if (node.is<ReshapeOp>()) owners[node.outputs[0]] = owners[node.inputs[0]];
   }
   return owners;
 }
@@ -67,6 +68,10 @@ MemoryPlan plan_memory(const Graph& graph, std::span<const int64_t> value_bytes,
   MemoryPlan plan{.values = std::vector<Place>(graph.values.size())};
   for (int64_t i = 0; i < std::ssize(graph.inputs); ++i) {
     plan.values[graph.inputs[i]] = {.region = Place::Region::input, .at = i};
+  }
+  for (int64_t i = 0; i < std::ssize(graph.nodes); ++i) {
+    if (!graph.nodes[i].is<ConstantOp>()) continue;
+    plan.values[graph.nodes[i].outputs[0]] = {.region = Place::Region::constant, .at = i};
   }
   for (int64_t i = 0; i < std::ssize(graph.outputs); ++i) {
     Place& place = plan.values[owners[graph.outputs[i]]];

@@ -12,10 +12,12 @@ constexpr int64_t kBufferAlignment = 256;
 
 // Where a value or a node's scratch lies during a run.
 struct Place {
-  enum class Region : uint8_t { nowhere, arena, input, output };
+  enum class Region : uint8_t { nowhere, arena, input, output, constant };
 
   Region region = Region::nowhere;
-  int64_t at = 0;  // An offset into the arena, or the position among the graph's inputs or outputs.
+  // An offset into the arena, the position among the graph's inputs or outputs, or a constant's
+  // node.
+  int64_t at = 0;
 };
 
 struct MemoryPlan {

@@ -32,16 +32,21 @@ struct Registry {
     add_for_each_set<plan_activate>("activate", launch_activate);
     add_for_each_set<plan_sample>("sample", launch_sample);
     add_for_each_set<plan_logprobs>("logprobs", launch_logprobs);
+    add_for_each_set<plan_dense_attention>("dense_attention", launch_dense_attention);
+    add_for_each_set<plan_matmul>("matmul", launch_matmul);
+    add_for_each_set<plan_reduce>("reduce", launch_reduce);
     add("adjust_logits", plan_adjust_logits, launch_adjust_logits);
     add("binary", plan_binary, launch_binary);
     add("cast", plan_cast, launch_cast);
     add("concat", plan_concat, launch_concat);
+    add("elementwise", plan_elementwise, launch_elementwise);
     add("embedding", plan_embedding, launch_embedding);
     add("feed_tokens", plan_feed_tokens, launch_feed_tokens);
     add("head_linear", plan_head_linear, launch_head_linear);
     add("quantize", plan_quantize, launch_quantize);
     add("rope", plan_rope, launch_rope);
     add("sigmoid_gate", plan_sigmoid_gate, launch_sigmoid_gate);
+    add("strided", plan_strided, launch_strided);
     add("take_rows", plan_take_rows, launch_take_rows);
   }
 

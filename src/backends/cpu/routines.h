@@ -132,6 +132,21 @@ struct AdvanceTask {
   float* y;
 };
 
+// y [rows][columns] = a [rows][depth] . b [depth][columns], or with `adds`, y plus that. Each row
+// of b is read up to a multiple of 16 columns.
+struct DenseProduct {
+  const float* a;
+  int64_t a_stride;
+  const float* b;
+  int64_t b_stride;
+  float* y;
+  int64_t y_stride;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  bool adds = false;
+};
+
 // What a threshold on logits keeps.
 struct Tally {
   int64_t count = 0;
@@ -158,6 +173,10 @@ struct Routines {
 
   // Reads memory as fast as it can, in equal streams of whole pages.
   uint32_t (*checksum)(const std::byte* memory, int64_t bytes, int64_t streams);
+
+  void (*multiply_dense)(const DenseProduct& task);
+  // y = exp(x - shift), and `y` may be `x`.
+  float (*exponentiate_and_sum)(const float* x, float shift, int64_t count, float* y);
 };
 
 }  // namespace nybble::cpu

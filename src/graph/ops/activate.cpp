@@ -26,8 +26,7 @@ void reference(const ReferenceArgs& args) {
 }  // namespace
 
 void check_activation(Activation activation, bool gated) {
-  require(activation <= Activation::clamped_swiglu, "unknown activation {}",
-          static_cast<int>(activation));
+  require(activation <= Activation::relu, "unknown activation {}", static_cast<int>(activation));
   require(gated || activation != Activation::clamped_swiglu, "clamped_swiglu needs a gate");
 }
 

@@ -1,29 +1,29 @@
 #include "graph/ops/cast.h"
 
-#include <algorithm>
-
-#include "core/error.h"
 #include "graph/ops/definitions.h"
 
 namespace nybble {
 namespace {
 
 std::vector<ValueType> infer(const Signature& node) {
-  const DType dtype = node.as<CastOp>().dtype;
-  require(is_float(dtype), "can only cast to a float type");
-  return {{dtype, node.input(0).shape}};
+  return {{node.as<CastOp>().dtype, node.input(0).shape}};
 }
 
 void reference(const ReferenceArgs& args) {
-  const Tensor rounded = args.inputs[0]->to(args.node.as<CastOp>().dtype).to(DType::f32);
-  std::copy_n(rounded.as<float>(), rounded.count(), args.output());
+  const Tensor& x = *args.inputs[0];
+  const Tensor& y = args.outputs[0];
+  const Tensor rounded = Tensor::empty(args.node.as<CastOp>().dtype, x.shape);
+  for (int64_t i = 0, count = x.count(); i < count; ++i) {
+    store_number(rounded.data, rounded.dtype, i, load_number(x.data, x.dtype, i));
+    store_number(y.data, y.dtype, i, load_number(rounded.data, rounded.dtype, i));
+  }
 }
 
 }  // namespace
 
 OpDefinition define_cast() {
   return {.name = CastOp::kName,
-          .inputs = {{"x", InputKind::any_float}},
+          .inputs = {{"x", InputKind::any}},
           .infer = infer,
           .reference = reference};
 }

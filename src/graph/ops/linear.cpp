@@ -1,9 +1,11 @@
 #include "graph/ops/linear.h"
 
+#include <cmath>
 #include <vector>
 
 #include "core/activation.h"
 #include "core/error.h"
+#include "formats/scalars.h"
 #include "graph/ops/definitions.h"
 
 namespace nybble {
@@ -14,8 +16,12 @@ std::vector<ValueType> infer(const Signature& node) {
   const int64_t outputs = check_projection(node, 1, op.activation);
   ValueType y = node.input(LinearOp::kX);
   y.shape.back() = {outputs};
+  require(std::isfinite(op.input_amax) &&
+              (y.dtype == DType::u8 ? op.input_amax > 0 : op.input_amax == 0),
+          "x: expected uint8 codes just if there is an input amax");
+  if (y.dtype == DType::u8) y.dtype = DType::bf16;
   if (op.f32_output) y.dtype = DType::f32;
-  return {y};
+  return {rounded_type(op.rounding, y)};
 }
 
 float affine(std::span<const float> x, const float* matrix, const float* bias, size_t output) {
@@ -27,16 +33,23 @@ float affine(std::span<const float> x, const float* matrix, const float* bias, s
 }
 
 void reference(const ReferenceArgs& args) {
-  const Projection projection = projection_of(args, 0, args.node.as<LinearOp>().activation);
+  const auto op = args.node.as<LinearOp>();
+  const Projection projection = projection_of(args, 0, op.activation);
   const int64_t inputs = args.width(LinearOp::kX);
-  const int64_t outputs = args.outputs[0].shape.back();
+  const Tensor y = Tensor::empty(DType::f32, args.outputs[0].shape);
+  const int64_t outputs = y.shape.back();
+  const bool codes = op.input_amax != 0;
 #pragma omp parallel for schedule(dynamic)
   for (int64_t row = 0; row < args.rows(LinearOp::kX); ++row) {
-    const float* first = args.input(LinearOp::kX) + row * inputs;
-    std::vector<float> x(first, first + inputs);
-    if (args.round_activations) args.round_activations(LinearOp::kUp, x);
-    project_row(projection, x, std::span(args.output() + row * outputs, outputs));
+    std::vector<float> x(inputs);
+    for (int64_t i = 0, at = row * inputs; i < inputs; ++i, ++at) {
+      x[i] = codes ? decode_e4m3(args.input<uint8_t>(LinearOp::kX)[at]) * (op.input_amax / kE4M3Max)
+                   : args.input(LinearOp::kX)[at];
+    }
+    if (args.round_activations && !codes) args.round_activations(LinearOp::kUp, x);
+    project_row(projection, x, std::span(y.as<float>() + row * outputs, outputs));
   }
+  write_rounded(op.rounding, y, args.outputs[0]);
 }
 
 }  // namespace
@@ -83,7 +96,7 @@ void project_row(const Projection& projection, std::span<const float> x, std::sp
 
 OpDefinition define_linear() {
   return {.name = LinearOp::kName,
-          .inputs = {{"x"}},
+          .inputs = {{"x", InputKind::codes}},
           .weights = {{.name = "up", .optional = false}, {"gate"}, {"bias"}, {"gate bias"}},
           .infer = infer,
           .reference = reference};

@@ -4,6 +4,23 @@
 
 namespace nybble {
 
+// What an op does to its first output, once that is rounded to its type: unless the format is
+// fp32, the same as a QuantizeOp with these settings.
+struct OutputRounding {
+  Format format = Format::fp32;
+  float amax = 0;
+  // Only for fp8 with an amax: the output is u8, and holds the E4M3 codes, in steps of amax / 448.
+  bool codes = false;
+
+  constexpr bool rounds() const { return format != Format::fp32; }
+
+  void visit(auto&& field) {
+    field("output_format", format);
+    field("output_amax", amax);
+    field("output_codes", codes);
+  }
+};
+
 // Quantizes and dequantizes x, of any rank and float type, keeping both. Blocks run along the last
 // axis. No scale is taken from more than one row:
 //
@@ -18,11 +35,13 @@ struct QuantizeOp {
   static constexpr const char* kName = "quantize";
 
   Format format = Format::nvfp4;
-  float amax = 0;  // The calibrated largest magnitude.
+  float amax = 0;      // The calibrated largest magnitude.
+  bool codes = false;  // As in OutputRounding.
 
   void visit(auto&& field) {
     field("format", format);
     field("amax", amax);
+    field("codes", codes);
   }
 };
 

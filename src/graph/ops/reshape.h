@@ -11,8 +11,7 @@ namespace nybble {
 struct ReshapeOp {
   static constexpr const char* kName = "reshape";
 
-  // For each axis: its factor, the number of its symbols, then those. One factor may be -1, which
-  // stands for the size that is left.
+  // As `encode` writes them. One may be -1, which stands for the size that is left.
   std::vector<int64_t> axes;
 
   static ReshapeOp to(const std::vector<Dim>& shape);

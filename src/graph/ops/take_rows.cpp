@@ -8,9 +8,8 @@ namespace nybble {
 namespace {
 
 std::vector<ValueType> infer(const Signature& node) {
-  node.shape(TakeRowsOp::kX, 2);
   return {{node.input(TakeRowsOp::kX).dtype,
-           {node.shape(TakeRowsOp::kRows, 1)[0], {node.width(TakeRowsOp::kX)}}}};
+           {node.shape(TakeRowsOp::kRows, 1)[0], node.shape(TakeRowsOp::kX, 2)[1]}}};
 }
 
 void reference(const ReferenceArgs& args) {
@@ -22,7 +21,7 @@ void reference(const ReferenceArgs& args) {
 void gather_rows(const Tensor& table, const Tensor& rows, float* output) {
   const int64_t width = table.shape.back();
   for (const int32_t row : std::span(rows.as<int32_t>(), rows.count())) {
-    output = row >= 0 && row < table.count() / width
+    output = row >= 0 && row * width < table.count()
                  ? std::copy_n(table.as<float>() + row * width, width, output)
                  : std::fill_n(output, width, 0.0F);
   }
@@ -30,7 +29,7 @@ void gather_rows(const Tensor& table, const Tensor& rows, float* output) {
 
 OpDefinition define_take_rows() {
   return {.name = TakeRowsOp::kName,
-          .inputs = {{"x"}, {"rows", InputKind::i32}},
+          .inputs = {{"x", InputKind::precise}, {"rows", InputKind::i32}},
           .infer = infer,
           .reference = reference};
 }

@@ -53,7 +53,7 @@ bool same_rotation(const Node* a, const Node* b, ValueId positions) {
 
 bool is_plain_norm(const Node* norm) {
   return norm != nullptr && norm->inputs[RmsNormOp::kResidual] == kAbsent &&
-         norm->weights[RmsNormOp::kGain] != kAbsent;
+         norm->weights[RmsNormOp::kGain] != kAbsent && is_plain_rms_norm(*norm);
 }
 
 void fold(const Graph& graph, const Dataflow& flow, Node& attention, Node& concat) {

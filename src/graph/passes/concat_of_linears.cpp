@@ -33,17 +33,19 @@ std::vector<const Weight*> weights_at(const Graph& graph, std::span<const Node* 
 
 }  // namespace
 
+bool can_join_linears(const Graph& graph, std::span<const Node* const> linears) {
+  return std::ranges::all_of(linears,
+                             [&](const Node* each) { return can_join(graph, each, linears[0]); });
+}
+
 void fuse_concat_of_linears(Graph& graph) {
   const Dataflow flow(graph);
   for (Node& node : graph.nodes) {
-    if (!node.is<ConcatOp>()) continue;
+    if (!node.is<ConcatOp>() || node.as<ConcatOp>().inner_axes != 0) continue;
     std::vector<const Node*> linears(node.inputs.size());
     std::ranges::transform(node.inputs, linears.begin(),
                            [&](ValueId part) { return flow.private_producer<LinearOp>(part); });
-    if (!std::ranges::all_of(linears,
-                             [&](const Node* each) { return can_join(graph, each, linears[0]); })) {
-      continue;
-    }
+    if (!can_join_linears(graph, linears)) continue;
     Node fused = *linears[0];
     for (size_t i = 1; i < linears.size(); ++i)
       fused.name = joint_name(fused.name, linears[i]->name);

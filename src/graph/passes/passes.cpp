@@ -2,6 +2,22 @@
 
 namespace nybble {
 
+void simplify_general_ops(Graph& graph) {
+  remove_dead_code(graph);
+  const auto tidy = [&] {
+    merge_copies(graph);
+    share_equal_nodes(graph);
+  };
+  tidy();
+  recognise_activations_and_norms(graph);
+  for (const auto rewrite : {recognise_attention, recognise_rotation, sink_copies_below_linears}) {
+    rewrite(graph);
+    tidy();
+  }
+  share_attention_operands(graph);
+  recognise_residuals(graph);
+}
+
 void run_passes(Graph& graph, DType compute_dtype) {
   remove_dead_code(graph);
   for (const auto fuse : {fold_attention_prologue, fuse_attention_output, fuse_concat_of_linears,

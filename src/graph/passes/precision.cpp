@@ -1,10 +1,13 @@
+#include <algorithm>
 #include <map>
 #include <utility>
 
 #include "graph/edit.h"
 #include "graph/op.h"
 #include "graph/ops/cast.h"
+#include "graph/ops/concat.h"
 #include "graph/ops/embedding.h"
+#include "graph/ops/reshape.h"
 #include "graph/passes/passes.h"
 
 namespace nybble {
@@ -46,15 +49,28 @@ void assign_precision(Graph& graph, DType compute_dtype) {
   Caster caster(graph);
   for (Node& node : std::exchange(graph.nodes, {})) {
     const OpDefinition& op = find_op(node.op);
+    // The parts of a concat need one type.
+    const bool narrow = node.is<ConcatOp>() && std::ranges::any_of(node.inputs, [&](ValueId id) {
+                          return graph.values[id].type.dtype == compute_dtype;
+                        });
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       ValueId& input = node.inputs[i];
       if (input == kAbsent) continue;
       const InputKind kind = op.input_rule(i).kind;
-      if (kind == InputKind::activation) input = caster.as_type(input, compute_dtype);
+      if (kind == InputKind::precise && graph.values[input].type.dtype != compute_dtype) {
+        input = caster.as_type(input, narrow ? compute_dtype : DType::f32);
+      }
+      const bool floats = is_float(graph.values[input].type.dtype);
+      if (kind == InputKind::activation || (kind == InputKind::codes && floats))
+        input = caster.as_type(input, compute_dtype);
       if (kind == InputKind::f32) input = caster.as_type(input, DType::f32);
     }
     // The one op that has no float input to take its type from.
     if (node.is<EmbeddingOp>()) node.attributes = to_attributes(EmbeddingOp{compute_dtype});
+    if (node.is<CastOp>() && graph.values[node.inputs[0]].type.dtype == node.as<CastOp>().dtype) {
+      node.op = ReshapeOp::kName;
+      node.attributes = to_attributes(ReshapeOp::to(graph.values[node.inputs[0]].type.shape));
+    }
     const std::vector<ValueType> types = infer_outputs(graph, node);
     for (size_t i = 0; i < types.size(); ++i) graph.values[node.outputs[i]].type = types[i];
     graph.nodes.push_back(std::move(node));

@@ -30,6 +30,24 @@ std::vector<ValueId> terms_of(const Graph& graph, const Dataflow& flow, const No
   return {first, second, gated->inputs[SigmoidGateOp::kX], gated->inputs[SigmoidGateOp::kGate]};
 }
 
+// A layer norm takes in a term's product with a constant row, as a layer scale is written.
+void absorb_scale(const Graph& graph, const Dataflow& flow, Node& norm) {
+  if (!norm.as<RmsNormOp>().centred || norm.inputs[RmsNormOp::kExtra] != kAbsent) return;
+  for (const size_t term : {RmsNormOp::kResidual, RmsNormOp::kX}) {
+    const Node* product = flow.private_producer<BinaryOp>(norm.inputs[term]);
+    const WeightId scale = product == nullptr ? kAbsent : product->weights[BinaryOp::kConstant];
+    if (scale == kAbsent || product->as<BinaryOp>().kind != BinaryOp::Kind::multiply) continue;
+    const Weight& row = graph.weights[scale];
+    if (Dim{row.matrices * row.rows * row.columns} !=
+        graph.values[norm.inputs[term]].type.shape.back())
+      continue;
+    std::swap(norm.inputs[term], norm.inputs[RmsNormOp::kX]);
+    norm.inputs[RmsNormOp::kX] = product->inputs[BinaryOp::kA];
+    norm.weights[RmsNormOp::kScale] = scale;
+    return;
+  }
+}
+
 }  // namespace
 
 void fuse_residual_norm(Graph& graph) {
@@ -42,6 +60,7 @@ void fuse_residual_norm(Graph& graph) {
     // The fused node takes the addition's place, since the sum may have users before the norm.
     Node fused = norm;
     fused.inputs = terms_of(graph, flow, *add);
+    absorb_scale(graph, flow, fused);
     fused.outputs.push_back(sum);
     *add = std::move(fused);
     norm.outputs.clear();

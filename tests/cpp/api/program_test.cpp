@@ -74,10 +74,11 @@ TEST_P(ProgramTest, ElementwiseOpsMatchTheirDefinitions) {
   const Tensor gain = random_floats({8}, 2);
   ProgramBuilder builder;
   const Expr x = builder.embedding(builder.input("id", DType::i32, {1}), table);
-  builder.output(
-      builder.concat({builder.rms_norm(x, gain), builder.add(builder.multiply(x, gain), gain),
-                      builder.multiply(x, builder.activate(x, Activation::relu2)),
-                      builder.activate(x, x, Activation::silu)}));
+  const Expr row_of_gains = builder.constant(gain);
+  builder.output(builder.concat({builder.rms_norm(x, gain),
+                                 builder.add(builder.multiply(x, row_of_gains), row_of_gains),
+                                 builder.multiply(x, builder.activate(x, Activation::relu2)),
+                                 builder.activate(x, x, Activation::silu)}));
 
   const int32_t id = 3;
   const float* row = table.as<float>() + id * 8;

@@ -23,6 +23,8 @@ std::vector<Encoding> all_encodings() {
 Cases all_cases(DType dtype) {
   Cases cases;
   add_attention_cases(cases, dtype);
+  add_dense_attention_cases(cases, dtype);
+  add_general_op_cases(cases, dtype);
   add_linear_cases(cases, dtype);
   add_moe_cases(cases, dtype);
   add_recurrent_cases(cases, dtype);

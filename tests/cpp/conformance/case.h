@@ -75,6 +75,8 @@ std::vector<Encoding> all_encodings();
 
 // `dtype` is the device's compute type.
 void add_attention_cases(Cases& cases, DType dtype);
+void add_dense_attention_cases(Cases& cases, DType dtype);
+void add_general_op_cases(Cases& cases, DType dtype);
 void add_linear_cases(Cases& cases, DType dtype);
 void add_moe_cases(Cases& cases, DType dtype);
 void add_recurrent_cases(Cases& cases, DType dtype);

@@ -6,6 +6,8 @@
 
 #include "core/error.h"
 #include "core/numeric.h"
+#include "formats/scalars.h"
+#include "graph/ops/cast.h"
 
 namespace nybble::test {
 namespace {
@@ -13,15 +15,28 @@ namespace {
 constexpr double kElementSlack = 20;
 constexpr int64_t kShortestRow = 16;  // Shorter rows say too little of their own size.
 
-std::string compare_integers(std::span<const int32_t> actual, std::span<const int32_t> expected) {
-  const auto [found, wanted] = std::ranges::mismatch(actual, expected);
-  if (found == actual.end()) return {};
-  return text("element {} is {}, expected {}", found - actual.begin(), *found, *wanted);
+std::string compare_integers(const Tensor& actual, const Tensor& expected) {
+  const int64_t size = size_of(actual.dtype);
+  const std::span found(actual.as<char>(), actual.bytes());
+  const int64_t i =
+      (std::ranges::mismatch(found, std::span(expected.as<char>(), found.size())).in1 -
+       found.begin()) /
+      size;
+  if (i == actual.count()) return {};
+  return text("element {} is {}, expected {}", i, load_number(actual.data, actual.dtype, i),
+              load_number(expected.data, actual.dtype, i));
+}
+
+Tensor decode_codes(const Tensor& codes) {
+  Tensor values = Tensor::empty(DType::f32, codes.shape);
+  std::ranges::transform(std::span(codes.as<uint8_t>(), codes.count()), values.as<float>(),
+                         decode_e4m3);
+  return values;
 }
 
 double sum_of_squares(std::span<const float> values) {
   double sum = 0;
-  for (const double value : values) sum += std::isnan(value) ? 0 : value * value;
+  for (const double value : values) sum += std::isfinite(value) ? value * value : 0;
   return sum;
 }
 
@@ -33,7 +48,7 @@ std::string compare_floats(const Case& test, std::span<const float> actual,
     const double row_size =
         std::sqrt(sum_of_squares(expected.subspan(first, width)) / static_cast<double>(width));
     for (int64_t i = first; i < first + width; ++i) {
-      if (test.ignore_nan && std::isnan(expected[i])) continue;
+      if ((test.ignore_nan && std::isnan(expected[i])) || actual[i] == expected[i]) continue;
       const double difference = std::abs(double{actual[i]} - expected[i]);
       error += difference * difference;
       const bool close =
@@ -52,7 +67,11 @@ std::string compare_floats(const Case& test, std::span<const float> actual,
 }  // namespace
 
 std::string compare(const Case& test, const Tensor& actual, const Tensor& expected) {
-  if (!is_float(actual.dtype)) return compare_integers(ints(actual), ints(expected));
+  // Bytes that need not be exact are FP8 codes.
+  if (actual.dtype == DType::u8 && test.tolerance != kExact) {
+    return compare(test, decode_codes(actual), decode_codes(expected));
+  }
+  if (!is_float(actual.dtype)) return compare_integers(actual, expected);
   const Tensor wanted = test.tolerance == kExact ? expected.to(actual.dtype) : expected;
   if (test.tolerance == kExact && std::memcmp(actual.data, wanted.data, actual.bytes()) == 0) {
     return {};

@@ -100,7 +100,7 @@ void add_encodings(Cases& cases, DType dtype) {
 void add_epilogues(Cases& cases, DType dtype) {
   for (const Activation activation :
        {Activation::none, Activation::silu, Activation::gelu, Activation::gelu_tanh,
-        Activation::relu2, Activation::clamped_swiglu}) {
+        Activation::relu2, Activation::clamped_swiglu, Activation::quick_gelu, Activation::relu}) {
     const bool clamps = activation == Activation::clamped_swiglu;
     Spec spec{.name = text("{} with a gate", to_string(activation)),
               .outputs = 75,

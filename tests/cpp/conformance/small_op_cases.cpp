@@ -4,6 +4,7 @@
 
 #include "conformance/case.h"
 #include "core/error.h"
+#include "graph/ops/cast.h"
 
 namespace nybble::test {
 namespace {
@@ -35,7 +36,7 @@ void add_activate(Cases& cases, DType dtype) {
   };
   for (const Activation activation :
        {Activation::none, Activation::silu, Activation::gelu, Activation::gelu_tanh,
-        Activation::relu2, Activation::clamped_swiglu}) {
+        Activation::relu2, Activation::clamped_swiglu, Activation::quick_gelu, Activation::relu}) {
     for (const bool gated : {false, true}) {
       if (!gated && activation == Activation::clamped_swiglu) continue;
       GraphBuilder b;
@@ -96,6 +97,32 @@ void add_copies(Cases& cases, DType dtype) {
                 .steps = steps_at({0, 1, 300})},
                b);
     }
+  }
+
+  for (const DType integer : {DType::i64, DType::i32, DType::i8, DType::u8}) {
+    const auto count_up = [](std::span<const Tensor> inputs) {
+      const Tensor& x = inputs[0];
+      for (int64_t i = 0; i < x.count(); ++i)
+        store_number(x.data, x.dtype, i, 0.7F * (i % 300 - 150));
+    };
+    for (const auto& [from, to] :
+         {std::pair{integer, DType::f32}, {dtype, integer}, {integer, DType::i32}}) {
+      b.cast(rows_input(b, from, 77), to);
+      add_case(cases,
+               {.name = text("{} to {}", to_string(from), to_string(to)),
+                .steps = steps_at({0, 1, 9}, count_up)},
+               b);
+    }
+  }
+
+  for (const DType type : {dtype, DType::f32}) {
+    const Dim rows = b.symbol("rows");
+    const Dim more = b.symbol("more");
+    b.sum({more, {1}});
+    const ValueId first = b.input("first", type, {rows, {1}, {24}});
+    b.concat({first, b.input("rest", type, {rows, more, {24}})}, 1);
+    add_case(cases,
+             {.name = "along an inner axis", .steps = {{{3, 5, 6}}, {{2, 0, 1}}, {{0, 2, 3}}}}, b);
   }
 
   for (const Shape& widths : {Shape{9}, {128, 64, 64}, {5, 1, 33}, Shape(20, 3)}) {
@@ -194,6 +221,29 @@ void add_rms_norm(Cases& cases, DType dtype) {
   }
 }
 
+void add_layer_norm(Cases& cases, DType dtype) {
+  const auto shift = [](std::span<const Tensor> inputs) {
+    for (float& x : floats(inputs[0])) x += 1.5F;
+  };
+  for (const int64_t width : {50, 384, 1024, 1152, 4608, 16390}) {
+    for (const int inputs : {1, 2, 3}) {
+      Case test =
+          rounded_case(text("layer norm, width {}, {} inputs", width, inputs), dtype, shift);
+      if (inputs > 1) test.tolerance *= 2;
+      GraphBuilder b;
+      const auto row = [&](const char* name, bool present, float mean) {
+        return present ? b.weight(test.weights->add_vectors(name, 1, width, mean)) : kAbsent;
+      };
+      std::vector<ValueId> terms(inputs);
+      for (ValueId& term : terms) term = rows_input(b, dtype, width);
+      b.node(RmsNormOp{.epsilon = 1e-5F, .centred = width != 384}, terms,
+             {row("gain", width != 50, 1), row("bias", width != 4608, 0),
+              row("scale", inputs == 2 && width != 1024, 0.5F)});
+      add_case(cases, std::move(test), b);
+    }
+  }
+}
+
 void add_rope(Cases& cases, DType dtype) {
   const auto fill = [](std::span<const Tensor> inputs) {
     for (int32_t i = 0; i < inputs[1].count(); ++i) ints(inputs[1])[i] = (i + 1) * 1009 % 131072;
@@ -221,6 +271,7 @@ void add_small_op_cases(Cases& cases, DType dtype) {
   add_copies(cases, dtype);
   add_feed_tokens(cases);
   add_embedding(cases, dtype);
+  add_layer_norm(cases, dtype);
   add_quantize(cases);
   add_rms_norm(cases, dtype);
   add_rope(cases, dtype);

@@ -52,7 +52,7 @@ TEST_F(Builder, NamesWhatItRefuses) {
   EXPECT_REFUSED(b.add(x, 99), "layer.binary: b", "99");
   EXPECT_REFUSED(b.add(x, b.linear(x, {w})), "[s, 64]", "[s, 48]");
   EXPECT_REFUSED(b.concat({}), "concat", "found none");
-  EXPECT_REFUSED(b.concat({x, b.reshape(x, {{64}, s})}), "fixed size");
+  EXPECT_REFUSED(b.concat({x, b.reshape(x, {{64}, s})}), "expected shape");
   EXPECT_REFUSED(b.quantize(x, {Format::bf16}), "4-bit or 8-bit");
   EXPECT_REFUSED(b.rms_norm(x, kAbsent, NAN), "epsilon");
   EXPECT_REFUSED(b.attention(x, {ids, ids, ids, ids}, {.heads = 3, .kv_heads = 2}), "3 and 2");

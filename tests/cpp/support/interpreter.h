@@ -63,7 +63,8 @@ class Interpreter {
                          .inputs = pick(values, node.inputs),
                          .weights = pick(weights_, node.weights),
                          .state = states_[index].data,
-                         .round_activations = round_activations};
+                         .round_activations = round_activations,
+                         .sizes = sizes};
       for (const ValueId id : node.outputs) {
         const ValueType& type = graph_.values[id].type;
         values[id] = args.outputs.emplace_back(Tensor::empty(

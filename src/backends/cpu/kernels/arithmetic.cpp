@@ -25,6 +25,15 @@ void combine(BinaryOp::Kind kind, const float* a, const float* b, int64_t count,
   }
 }
 
+void centre(const float* x, int64_t count, float* y) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) sum += x[i];
+  const float mean = sum / static_cast<float>(count);
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) y[i] = x[i] - mean;
+}
+
 struct RopeExtra {
   Rotation rotation;
   int64_t heads;
@@ -115,8 +124,13 @@ void launch_rms_norm(const Plan& plan, const LaunchArgs& args) {
   const auto kernel = plan.parameters<RmsNorm>();
   kernel.for_each_row([&](int64_t row, int64_t first) {
     const float* x = input(args, RmsNormOp::kX) + first;
+    float* y = output(args, RmsNormOp::kNormed) + first;
     if (const float* residual = input(args, RmsNormOp::kResidual)) {
       float* sum = output(args, RmsNormOp::kSum) + first;
+      if (const float* scale = weight(args, RmsNormOp::kScale)) {
+        combine(BinaryOp::Kind::multiply, x, scale, kernel.columns, sum);
+        x = sum;
+      }
       combine(BinaryOp::Kind::add, x, residual + first, kernel.columns, sum);
       if (const float* extra = input(args, RmsNormOp::kExtra)) {
         const float* gate = input(args, RmsNormOp::kExtraGate);
@@ -126,8 +140,15 @@ void launch_rms_norm(const Plan& plan, const LaunchArgs& args) {
       }
       x = sum;
     }
+    if (kernel.op.centred) {
+      centre(x, kernel.columns, y);
+      x = y;
+    }
     kernel.cores.routines->rms_norm(x, weight(args, RmsNormOp::kGain), kernel.op.epsilon,
-                                    kernel.columns, output(args, RmsNormOp::kNormed) + first);
+                                    kernel.columns, y);
+    if (const float* bias = weight(args, RmsNormOp::kBias)) {
+      combine(BinaryOp::Kind::add, y, bias, kernel.columns, y);
+    }
   });
 }
 

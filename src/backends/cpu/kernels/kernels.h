@@ -20,18 +20,23 @@ Plan plan_logprobs(const Problem& problem, const InstructionSet& set);
 Plan plan_moe(const Problem& problem, const InstructionSet& set);
 Plan plan_recurrent(const Problem& problem, const InstructionSet& set);
 Plan plan_rms_norm(const Problem& problem, const InstructionSet& set);
+Plan plan_dense_attention(const Problem& problem, const InstructionSet& set);
+Plan plan_matmul(const Problem& problem, const InstructionSet& set);
+Plan plan_reduce(const Problem& problem, const InstructionSet& set);
 Plan plan_sample(const Problem& problem, const InstructionSet& set);
 
 PlanOrRejection plan_adjust_logits(const Problem& problem);
 PlanOrRejection plan_binary(const Problem& problem);
 PlanOrRejection plan_cast(const Problem& problem);
 PlanOrRejection plan_concat(const Problem& problem);
+PlanOrRejection plan_elementwise(const Problem& problem);
 PlanOrRejection plan_embedding(const Problem& problem);
 PlanOrRejection plan_feed_tokens(const Problem& problem);
 PlanOrRejection plan_head_linear(const Problem& problem);
 PlanOrRejection plan_quantize(const Problem& problem);
 PlanOrRejection plan_rope(const Problem& problem);
 PlanOrRejection plan_sigmoid_gate(const Problem& problem);
+PlanOrRejection plan_strided(const Problem& problem);
 PlanOrRejection plan_take_rows(const Problem& problem);
 
 void launch_activate(const Plan& plan, const LaunchArgs& args);
@@ -40,18 +45,23 @@ void launch_attention(const Plan& plan, const LaunchArgs& args);
 void launch_binary(const Plan& plan, const LaunchArgs& args);
 void launch_cast(const Plan& plan, const LaunchArgs& args);
 void launch_concat(const Plan& plan, const LaunchArgs& args);
+void launch_dense_attention(const Plan& plan, const LaunchArgs& args);
+void launch_elementwise(const Plan& plan, const LaunchArgs& args);
 void launch_embedding(const Plan& plan, const LaunchArgs& args);
 void launch_feed_tokens(const Plan& plan, const LaunchArgs& args);
 void launch_head_linear(const Plan& plan, const LaunchArgs& args);
 void launch_linear(const Plan& plan, const LaunchArgs& args);
 void launch_logprobs(const Plan& plan, const LaunchArgs& args);
+void launch_matmul(const Plan& plan, const LaunchArgs& args);
 void launch_moe(const Plan& plan, const LaunchArgs& args);
 void launch_quantize(const Plan& plan, const LaunchArgs& args);
 void launch_recurrent(const Plan& plan, const LaunchArgs& args);
+void launch_reduce(const Plan& plan, const LaunchArgs& args);
 void launch_rms_norm(const Plan& plan, const LaunchArgs& args);
 void launch_rope(const Plan& plan, const LaunchArgs& args);
 void launch_sample(const Plan& plan, const LaunchArgs& args);
 void launch_sigmoid_gate(const Plan& plan, const LaunchArgs& args);
+void launch_strided(const Plan& plan, const LaunchArgs& args);
 void launch_take_rows(const Plan& plan, const LaunchArgs& args);
 
 // What runs a kernel.

@@ -35,15 +35,19 @@ void launch_cast(const Plan& plan, const LaunchArgs& args) {
   const auto kernel = plan.parameters<Cast>();
   kernel.for_each_row([&](int64_t /*row*/, int64_t first) {
     for (int64_t i = first; i < first + kernel.columns; ++i) {
-      store_float(args.outputs[0], kernel.dtype, i, load_float(args.inputs[0], kernel.extra, i));
+      store_number(args.outputs[0], kernel.dtype, i, load_number(args.inputs[0], kernel.extra, i));
     }
   });
 }
 
 PlanOrRejection plan_concat(const Problem& problem) {
-  Plan plan = Concat::plan(problem, kBaseline);
+  const auto op = problem.node.as<ConcatOp>();
+  Problem flat = problem;
+  Shape& shape = flat.outputs[0].shape;
+  shape = {element_count({shape.begin(), shape.end() - op.inner_axes - 1}), op.columns(shape)};
+  Plan plan = Concat::plan(flat, kBaseline);
   for (const Operand& x : problem.inputs) {
-    const int64_t width = x.columns();
+    const int64_t width = op.columns(x.shape);
     const auto bytes = std::as_bytes(std::span(&width, 1));
     plan.parameter_bytes.insert(plan.parameter_bytes.end(), bytes.begin(), bytes.end());
   }

@@ -34,6 +34,10 @@ HWY_INLINE Floats activate(Activation activation, Floats x) {
                            splat(1.59576912F) * x * hn::MulAdd(splat(0.044715F) * x, x, splat(1)));
     case Activation::relu2:
       return hn::IfThenZeroElse(hn::Lt(x, splat(0)), x * x);
+    case Activation::quick_gelu:
+      return times_sigmoid(x, splat(1.702F) * x);
+    case Activation::relu:
+      return hn::IfThenZeroElse(hn::Lt(x, splat(0)), x);
     default:
       return x;
   }

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/instruction_sets.h"
 #include "backends/cpu/simd/attend.h"
+#include "backends/cpu/simd/dense.h"
 #include "backends/cpu/simd/multiply.h"
 #include "backends/cpu/simd/recur.h"
 #include "backends/cpu/simd/rows.h"
@@ -40,6 +41,8 @@ constinit const Routines kRoutines{
     .exponentiate = exponentiate,
     .tally = tally,
     .checksum = checksum,
+    .multiply_dense = multiply_dense,
+    .exponentiate_and_sum = exponentiate_and_sum,
 };
 
 }  // namespace nybble::cpu::NYBBLE_SET

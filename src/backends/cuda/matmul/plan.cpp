@@ -99,7 +99,7 @@ bool absorbs_norm(const Problem& problem, const MatmulPlan& matmul) {
   constexpr int kMostPasses = 3;
   constexpr int kPassColumns = kStreamWarps * 32 * kPieceBytes / 2;
   const Problem* norm = problem.previous;
-  return norm != nullptr && norm->node.is<RmsNormOp>() &&
+  return norm != nullptr && is_plain_rms_norm(norm->node) &&
          norm->node.outputs[RmsNormOp::kNormed] == problem.node.inputs[LinearOp::kX] &&
          norm->weights[RmsNormOp::kGain] != nullptr && !matmul.workspace.x.needed &&
          matmul.first.block_tokens == matmul.tokens &&
@@ -120,6 +120,9 @@ void follow_previous(const Problem& problem, MatmulPlan& matmul, Plan& plan) {
 
 template <Path kPath, Fitter* kFit>
 PlanOrRejection plan_linear(const Problem& problem) {
+  if (const auto op = problem.node.as<LinearOp>(); op.input_amax != 0 || op.rounding.rounds()) {
+    return Rejection{"it neither reads FP8 codes nor rounds its output"};
+  }
   if (auto rejection = check_sizes(problem, problem.inputs[LinearOp::kX].rows())) return *rejection;
   Plan plan;
   MatmulPlan matmul = plan_first_product<LinearOp>(problem, kPath, plan);

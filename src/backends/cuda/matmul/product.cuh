@@ -118,6 +118,10 @@ NYBBLE_DEVICE void activate_tiles(const Product& product, float (&values)[kTiles
     activate_tiles_with<clamped_swiglu>(product.gated, values);
   } else if (activation == gelu_tanh) {
     activate_tiles_with<gelu_tanh>(product.gated, values);
+  } else if (activation == quick_gelu) {
+    activate_tiles_with<quick_gelu>(product.gated, values);
+  } else if (activation == relu) {
+    activate_tiles_with<relu>(product.gated, values);
   } else {
     activate_tiles_with<gelu>(product.gated, values);
   }

@@ -6,6 +6,7 @@
 #include "backends/cuda/rotary.cuh"
 #include "core/activation.h"
 #include "graph/ops/activate.h"
+#include "graph/ops/cast.h"
 #include "graph/ops/feed_tokens.h"
 #include "graph/ops/sigmoid_gate.h"
 #include "graph/ops/take_rows.h"
@@ -45,8 +46,14 @@ struct Cast {
   void* output;
 
   NYBBLE_DEVICE void operator()(Place at) const {
-    store_octet(output, sizes.to, at.index, at.left,
-                load_octet(x, sizes.from, at.index, at.left).widen());
+    if (is_float(sizes.from) && is_float(sizes.to)) {
+      store_octet(output, sizes.to, at.index, at.left,
+                  load_octet(x, sizes.from, at.index, at.left).widen());
+      return;
+    }
+    for (int64_t i = 0; i < kOctet && i < at.left; ++i) {
+      store_number(output, sizes.to, at.index + i, load_number(x, sizes.from, at.index + i));
+    }
   }
 };
 

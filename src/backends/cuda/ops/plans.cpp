@@ -106,13 +106,16 @@ PlanOrRejection plan_feed_tokens(const Problem& problem) {
 
 PlanOrRejection plan_concat(const Problem& problem) {
   const Operand& joined = problem.outputs[0];
+  const auto op = problem.node.as<ConcatOp>();
+  const int64_t columns = op.columns(joined.shape);
+  const int64_t rows = columns == 0 ? 0 : joined.count() / columns;
   std::vector<PartSizes> parts;
   int64_t first_column = 0;
   for (const Operand& part : problem.inputs) {
     if (part.dtype != joined.dtype) return Rejection{"takes parts of one type"};
-    parts.push_back({map_over(problem, joined.rows(), part.columns()), first_column,
-                     joined.columns(), joined.dtype});
-    first_column += part.columns();
+    parts.push_back(
+        {map_over(problem, rows, op.columns(part.shape)), first_column, columns, joined.dtype});
+    first_column += op.columns(part.shape);
   }
   const auto bytes = std::as_bytes(std::span(parts));
   return Plan{.microseconds = streaming_microseconds(problem) +
@@ -122,6 +125,7 @@ PlanOrRejection plan_concat(const Problem& problem) {
 }
 
 PlanOrRejection plan_rms_norm(const Problem& problem) {
+  if (!is_plain_rms_norm(problem.node)) return Rejection{"does only plain RMS norms"};
   for (const int input : {RmsNormOp::kX, RmsNormOp::kResidual, RmsNormOp::kExtra}) {
     if (auto rejection = reject_unless_bf16(problem, input)) return *rejection;
   }
@@ -130,6 +134,7 @@ PlanOrRejection plan_rms_norm(const Problem& problem) {
 }
 
 PlanOrRejection plan_quantize(const Problem& problem) {
+  if (problem.node.as<QuantizeOp>().codes) return Rejection{"does not write codes"};
   const Operand& x = problem.inputs[0];
   return plan_teams(problem, QuantizeSizes{teams_for(problem.inputs[0], problem.device),
                                            problem.node.as<QuantizeOp>(), x.dtype});
