@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "bench/attention.h"
 #include "bench/inputs.h"
 #include "bench/layer.h"
 #include "bench/model.h"
@@ -54,6 +55,24 @@ nb::dict run_layer(const bench::LayerBench& layer, int64_t tokens, bool skewed,
   d["may_fit_cache"] = result.may_fit_cache;
   d["replays"] = result.replays;
   return d;
+}
+
+nb::tuple run_attention(bench::AttentionPhase phase, int32_t heads, int32_t kv_heads,
+                        int32_t head_size, int32_t sequences, int32_t tokens, bool fp8_cache,
+                        const std::string& device, const ProgramOptions& options) {
+  const bench::AttentionResult result = without_gil([&] {
+    return bench::run_attention({phase, heads, kv_heads, head_size, sequences, tokens, fp8_cache},
+                                Context(device, options.threads), options.kernels);
+  });
+  nb::dict d;
+  d["kernel"] = result.kernel;
+  d["plan"] = result.plan;
+  d["microseconds"] = result.microseconds;
+  d["flops"] = result.flops;
+  d["bytes"] = result.bytes;
+  d["layers"] = result.layers;
+  d["replays"] = result.replays;
+  return nb::make_tuple(d, result.qkv, result.output);
 }
 
 nb::dict run_model(const std::string& folder, const ModelOptions& options, nb::handle progress,
@@ -108,6 +127,11 @@ void bind_bench(nb::module_& module) {
            "activation"_a, "gated"_a, "biases"_a, "format"_a, "device"_a, "options"_a, WithoutGil())
       .def("run", &run_layer);
   module.def("router_logits", &bench::router_logits, WithoutGil());
+
+  nb::enum_<bench::AttentionPhase>(module, "AttentionPhase")
+      .value("prefill", bench::AttentionPhase::prefill)
+      .value("decode", bench::AttentionPhase::decode);
+  module.def("bench_attention", &run_attention);
 
   module.def("bench_model", &run_model, "folder"_a, "options"_a, "progress"_a, "context"_a,
              "batch"_a, "steps"_a, "temperature"_a.none(), "profile"_a);

@@ -219,6 +219,23 @@ class LayerBench:
     def run(self, tokens: int, skewed: bool, read_bytes_per_second: float, /) -> _Report: ...
 
 def router_logits(tokens: int, experts: int, top_k: int, skewed: bool, seed: int, /) -> Tensor: ...
+
+class AttentionPhase(enum.Enum):
+    prefill = 0
+    decode = 1
+
+def bench_attention(
+    phase: AttentionPhase,
+    heads: int,
+    kv_heads: int,
+    head_size: int,
+    sequences: int,
+    tokens: int,
+    fp8_cache: bool,
+    device: str,
+    options: ProgramOptions,
+    /,
+) -> tuple[_Report, Tensor, Tensor]: ...
 def bench_model(
     folder: str,
     options: ModelOptions,

@@ -10,6 +10,7 @@
 #include "graph/ops/linear.h"
 #include "graph/passes/passes.h"
 #include "graph/weights.h"
+#include "runtime/timing.h"
 
 namespace nybble {
 namespace {
@@ -124,18 +125,8 @@ Timing ProgramState::time(const std::vector<Tensor>& inputs, int replays) {
   Loaded& loaded = load(call);
   loaded.last_run->wait();
 
-  const std::shared_ptr<void> stream = backend.make_stream();
   const std::unique_ptr<Recording> recording = loaded.executor.record(call.sizes, call.addresses);
-  // All replays are queued before any is waited for, so the host's delays stay out of the times.
-  std::vector<std::unique_ptr<Event>> ends;
-  for (int i = 0; i <= replays; ++i) {
-    ends.push_back(backend.make_event());
-    recording->replay(stream.get());
-    ends.back()->mark(stream.get());
-  }
-  Timing timing{.outputs = std::move(call.outputs)};
-  for (int i = 0; i < replays; ++i) timing.seconds.push_back(ends[i + 1]->seconds_since(*ends[i]));
-  return timing;
+  return {time_replays(*recording, backend, replays), std::move(call.outputs)};
 }
 
 ProgramReport ProgramState::explain(const std::vector<Shape>& inputs,

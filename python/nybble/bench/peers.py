@@ -139,7 +139,7 @@ def _time_peer(
         probes = sorted({0, tokens // 2, tokens - 1})
         found = calls[0]()[probes].float()
         expected = torch.stack([copies[0].expected(x, routes[0], token) for token in probes])
-        microseconds = 1e6 * _median_seconds(calls, cell["replays"], device) / len(calls)
+        microseconds = 1e6 * median_seconds(calls, cell["replays"], device) / len(calls)
         cell["peers"].append(
             {
                 "name": name,
@@ -168,7 +168,7 @@ def _routes(shape: LayerShape, cell: _Cell, layer: int, device: torch.device) ->
     return Routes.of(torch.from_dlpack(logits.to_dlpack()).to(device), shape.top_k)
 
 
-def _median_seconds(calls: list[_Call], replays: int, device: torch.device) -> float:
+def median_seconds(calls: list[_Call], replays: int, device: torch.device) -> float:
     def run() -> None:
         for call in calls:
             call()

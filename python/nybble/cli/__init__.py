@@ -10,6 +10,7 @@ import typer
 
 from nybble import _native
 from nybble.cli import (
+    bench_attention,
     bench_layer,
     bench_model,
     bench_serve,
@@ -31,6 +32,7 @@ app.command("explain")(explain.explain)
 bench = typer.Typer(help="Measure speed against what the hardware allows.")
 bench.command("moe")(bench_layer.bench_moe)
 bench.command("linear")(bench_layer.bench_linear)
+bench.command("attention")(bench_attention.bench_attention)
 bench.command("model")(bench_model.bench_model)
 bench.command("serve")(bench_serve.bench_serve)
 app.add_typer(bench, name="bench")

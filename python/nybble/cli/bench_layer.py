@@ -66,7 +66,7 @@ def bench_moe(
         raise Error(f"--routing: expected uniform or skewed, found '{routing}'")
     kernels = kernel_options(kernel, exclude_kernel, log_kernels, moe_overlap, target)
     _Run(
-        device, threads or 0, activations, kernels, _counts(tokens), routings, peers, plot, as_json
+        device, threads or 0, activations, kernels, counts_of("--tokens", tokens), routings, peers, plot, as_json
     ).measure({name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]}, formats)
 
 
@@ -98,7 +98,7 @@ def bench_linear(
         found |= shapes.find_linear_shapes(name)
     kernels = kernel_options(kernel, exclude_kernel, log_kernels, target=target)
     _Run(
-        device, threads or 0, activations, kernels, _counts(tokens), [None], peers, plot, as_json
+        device, threads or 0, activations, kernels, counts_of("--tokens", tokens), [None], peers, plot, as_json
     ).measure(found, formats)
 
 
@@ -122,7 +122,7 @@ class _Run:
         options = program_options(self.activations, self.threads, self.kernels)
         info, bandwidth = _native.measure_device(checks.text("device", self.device), self.threads)
         if not self.as_json:
-            _print_device(info, bandwidth)
+            print_device(info, bandwidth)
         results: list[_Cell] = []
         try:
             for (name, shape), format in itertools.product(
@@ -163,7 +163,7 @@ class _Run:
         ]
 
 
-def _print_device(info: dict[str, Any], bandwidth: float) -> None:
+def print_device(info: dict[str, Any], bandwidth: float) -> None:
     rates = f"reads {size(bandwidth)}/s"
     if info["kind"] == "cuda":
         rates += f", peak {info['nominal_flops_per_second'] / 1e12:,.0f} TFLOP/s"
@@ -185,7 +185,7 @@ def _print_cells(cells: list[_Cell]) -> None:
         ">error": "{relative_error:.1e}",
         "kernel": "{kernel}",
     }
-    _print_rows(columns, cells)
+    print_rows(columns, cells)
     if any(cell["peers"] for cell in cells):
         _print_peers(cells)
     if cells[0]["may_fit_cache"]:
@@ -204,12 +204,12 @@ def _print_peers(cells: list[_Cell]) -> None:
         ">error": "{relative_error:.1e}",
     }
     print()
-    _print_rows(columns, [cell | peer for cell in cells for peer in cell["peers"]])
+    print_rows(columns, [cell | peer for cell in cells for peer in cell["peers"]])
     if routed:
         print("The peers are given their tokens already routed; our times include the routing.")
 
 
-def _print_rows(columns: dict[str, str], rows: list[_Cell]) -> None:
+def print_rows(columns: dict[str, str], rows: list[_Cell]) -> None:
     print_table(list(columns), ([form.format(**row) for form in columns.values()] for row in rows))
 
 
@@ -217,8 +217,8 @@ def _names(option: str, names: str) -> list[str]:
     return [name.strip() for name in checks.text(option, names).split(",")]
 
 
-def _counts(tokens: str) -> list[int]:
+def counts_of(option: str, tokens: str) -> list[int]:
     try:
-        return [checks.integer("--tokens", int(count), least=1) for count in tokens.split(",")]
+        return [checks.integer(option, int(count), least=1) for count in tokens.split(",")]
     except ValueError:
-        raise Error(f"--tokens: expected numbers such as 1,4,32, found '{tokens}'") from None
+        raise Error(f"{option}: expected numbers such as 1,4,32, found '{tokens}'") from None
