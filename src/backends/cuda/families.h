@@ -20,17 +20,21 @@ std::vector<NamedLaunch> matmul_launches();
 
 std::vector<KernelEntry> attention_kernels();
 std::vector<NamedLaunch> decode_launches();
+std::vector<NamedLaunch> dense_attention_launches();
 std::vector<NamedLaunch> head_linear_launches();
 std::vector<NamedLaunch> prefill_launches();
-std::vector<NamedLaunch> warpgroup_launches();
 
 std::vector<KernelEntry> recurrent_kernels();
 std::vector<NamedLaunch> recurrent_step_launches();
 std::vector<NamedLaunch> recurrent_chunked_launches();
 
+std::vector<KernelEntry> general_kernels();
+std::vector<NamedLaunch> general_launches();
+
 std::vector<KernelEntry> small_op_kernels();
 std::vector<NamedLaunch> elementwise_launches();
 std::vector<NamedLaunch> logits_launches();
+std::vector<NamedLaunch> norm_launches();
 std::vector<NamedLaunch> rowwise_launches();
 std::vector<NamedLaunch> sample_launches();
 

@@ -5,9 +5,10 @@ namespace nybble::cuda {
 
 Launch find_launch(std::string_view kernel) {
   for (const auto& family :
-       {matmul_launches(), decode_launches(), prefill_launches(), warpgroup_launches(),
+       {matmul_launches(), decode_launches(), prefill_launches(), dense_attention_launches(),
         head_linear_launches(), recurrent_step_launches(), recurrent_chunked_launches(),
-        elementwise_launches(), rowwise_launches(), sample_launches(), logits_launches()}) {
+        elementwise_launches(), general_launches(), norm_launches(), rowwise_launches(),
+        sample_launches(), logits_launches()}) {
     for (const auto& [name, launch] : family) {
       if (name == kernel) return launch;
     }

@@ -28,6 +28,7 @@ Cases all_cases(DType dtype) {
   add_linear_cases(cases, dtype);
   add_moe_cases(cases, dtype);
   add_recurrent_cases(cases, dtype);
+  add_rounding_cases(cases, dtype);
   add_sample_cases(cases);
   add_small_op_cases(cases, dtype);
   return cases;

@@ -80,6 +80,7 @@ void add_general_op_cases(Cases& cases, DType dtype);
 void add_linear_cases(Cases& cases, DType dtype);
 void add_moe_cases(Cases& cases, DType dtype);
 void add_recurrent_cases(Cases& cases, DType dtype);
+void add_rounding_cases(Cases& cases, DType dtype);
 void add_sample_cases(Cases& cases);
 void add_small_op_cases(Cases& cases, DType dtype);
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "backends/cuda/attention/schedule.h"
+#include "backends/cuda/attention/tiles.h"
 #include "backends/cuda/targets.h"
 
 namespace nybble::cuda::attention {
@@ -47,37 +47,61 @@ TEST(AttentionSchedule, SplitsReadEachVisibleKeyOnceAndThoseOfThisStepFromTheInp
   }
 }
 
-TEST(AttentionSchedule, RaggedBatchesGetDistinctSlotsInsideTheGrid) {
-  std::mt19937 random(1);
-  for (int trial = 0; trial < 2000; ++trial) {
-    const int tile_rows =
-        prefill_tiling(kTileColumns.at(random() % kTileColumns.size())).query_rows;
-    Sizes sizes{.op = {.heads = 1 + static_cast<int>(random() % 40), .kv_heads = 1},
-                .sequences = 1 + static_cast<int>(random() % 12)};
-    int next_free = 0;
-    for (int sequence = 0; sequence < sizes.sequences; ++sequence) {
-      const auto count = static_cast<int>(random() % (random() % 2 == 0 ? 3 : 300));
-      const Range slots =
-          slots_of(sequence, {sizes.rows, sizes.rows + count}, sizes.group(), tile_rows);
-      ASSERT_GE(slots.begin, next_free);
-      ASSERT_GE(slots.size() * tile_rows, count * sizes.group());
-      ASSERT_LT((slots.size() - 1) * tile_rows, count * sizes.group());
-      next_free = slots.end;
-      sizes.rows += count;
+// How often each query of each row lands in a tile, found as the tiled kernels find it.
+std::vector<int> takers(const TiledAttention& tiled) {
+  std::vector<int> counts(static_cast<size_t>(tiled.rows) * tiled.op.heads);
+  for (int number = 0; number < tiled.tiles(); ++number) {
+    int owner = -1;
+    for (int index = 0; index < tiled.sequences; ++index) {
+      if (tiled.slots_of(index, tiled.sequence(index).rows).contains(tiled.slot_of(number))) {
+        owner = index;
+      }
     }
-    ASSERT_LE(next_free, slot_count(sizes, tile_rows));
+    const QueryTile tile = owner < 0 ? QueryTile{} : tiled.tile_in(owner, number);
+    for (int query = 0; query < tile.queries.size(); ++query) {
+      ++counts.at(tiled.offset(tile, query, tiled.op.heads));
+    }
+  }
+  return counts;
+}
+
+TEST(AttentionSchedule, TilesTakeEachQueryOnce) {
+  std::mt19937 random(1);
+  const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
+  for (int trial = 0; trial < 200; ++trial) {
+    TiledAttention paged{.op = {.heads = 2 + 2 * below(20), .kv_heads = 2, .head_size = 1},
+                         .sequences = 1 + below(6),
+                         .tile_rows = 64 + 64 * below(3)};
+    std::vector<int32_t> spans;
+    std::vector<int32_t> bounds{0};
+    for (int sequence = 0; sequence < paged.sequences; ++sequence) {
+      spans.insert(spans.end(), {paged.rows, below(below(2) == 0 ? 3 : 150)});
+      bounds.push_back(paged.rows += spans.back());
+    }
+    const std::vector<int32_t> positions(paged.rows);
+    paged.spans = spans.data();
+    paged.positions = positions.data();
+    TiledAttention dense = paged;
+    dense.entry_rows = paged.rows;
+    dense.entry_sequences = paged.sequences;
+    dense.bounds = bounds.data();
+    dense.rows *= 3;
+    dense.sequences *= 3;
+    for (const TiledAttention& tiled : {paged, dense}) {
+      ASSERT_EQ(takers(tiled),
+                std::vector<int>(static_cast<size_t>(tiled.rows) * tiled.op.heads, 1));
+    }
   }
 }
 
-TEST(AttentionSchedule, ResidentBlocksTakeEachTileOnce) {
-  for (const int blocks : {1, 7, 132}) {
-    std::vector<int> takers(300);
-    for (int block = 0; block < blocks; ++block) {
-      for (int round = 0; tile_of_round(round, block, blocks) < std::ssize(takers); ++round) {
-        ++takers[tile_of_round(round, block, blocks)];
-      }
-    }
-    EXPECT_EQ(takers, std::vector<int>(300, 1)) << blocks;
+TEST(AttentionSchedule, AnyBoundsStayInsideTheirEntry) {
+  const std::array bounds{7, -5, INT_MAX, 3, INT_MIN};
+  const TiledAttention tiled{.entry_rows = 10, .entry_sequences = 4, .bounds = bounds.data()};
+  for (int index = 4; index < 8; ++index) {
+    const Sequence sequence = tiled.sequence(index);
+    EXPECT_GE(sequence.rows.begin, 10);
+    EXPECT_GE(sequence.keys, 0);
+    EXPECT_LE(std::max(sequence.rows.end, sequence.first_key_row + sequence.keys), 20);
   }
 }
 

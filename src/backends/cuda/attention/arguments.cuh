@@ -28,8 +28,8 @@ struct Arguments : Sizes {
   Bf16* output;
   float* partials;
 
-  Arguments(const Plan& plan, const LaunchArgs& args)
-      : Sizes(plan.parameters<Sizes>()),
+  Arguments(const Sizes& sizes, const LaunchArgs& args)
+      : Sizes(sizes),
         qkv(static_cast<const Bf16*>(args.inputs[AttentionOp::kQkv])),
         positions(static_cast<const int32_t*>(args.inputs[AttentionOp::kPositions])),
         row_sequences(static_cast<const int32_t*>(args.inputs[AttentionOp::kRowSequences])),
@@ -49,11 +49,19 @@ struct Arguments : Sizes {
   NYBBLE_DEVICE uint8_t* cached(int page_id, int kv_head, bool values) const {
     return cache + cache_offset(page_id, kv_head, values);
   }
-  NYBBLE_DEVICE float bits_per_score() const { return op.scale * op.key_scale * kBitsPerNat; }
 };
 
-// Puts the step's keys and values in the cache, and its prepared queries in the output.
-void launch_append(const Arguments& args, Stream stream);
+NYBBLE_DEVICE float bits_per_score(const AttentionOp& op) {
+  return op.scale * op.key_scale * kBitsPerNat;
+}
+
+// What a row's sums are multiplied by at the end. One that has met no keys gives zeros.
+NYBBLE_DEVICE float final_scale(const AttentionOp& op, float total) {
+  return total == 0 ? 0 : __fdividef(op.value_scale, total);
+}
+
+// Puts the step's keys and values in the cache, and if asked, its prepared queries in the output.
+void launch_append(const Arguments& args, bool with_queries, Stream stream);
 
 // Calls f.template operator()<columns>().
 template <size_t kIndex = 0, class F>

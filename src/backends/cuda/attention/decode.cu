@@ -68,12 +68,13 @@ struct Partial {
     total += share * part.total;
   }
 
-  // A padding row has met no keys, and gives zeros. `lane_distance` is `round_output`'s.
+  // `lane_distance` is `round_pairs`'s.
   NYBBLE_DEVICE uint2 finish(const AttentionOp& op, int lane_distance) const {
-    const float scale = total == 0 ? 0 : __fdividef(op.value_scale, total);
+    const float scale = final_scale(op, total);
     uint32_t pairs[] = {pack_bf16(sum.x * scale, sum.y * scale),
                         pack_bf16(sum.z * scale, sum.w * scale)};
-    round_output(op, pairs, lane_distance);
+    round_pairs<Format::nvfp4, Format::fp8>({op.output_format, op.output_amax}, pairs,
+                                            lane_distance);
     return {pairs[0], pairs[1]};
   }
 };
@@ -201,9 +202,8 @@ __global__ __launch_bounds__(kThreads,
   const Task task(args);
   HeadTransform<kColumns> transform(args);
   WarpSoftmax<kColumns, 1, kWarpKeys> softmax;
-  if (task.split == 0 && warp_index() == 0) {
-    softmax.start_with_sinks(args.sinks, [&](int index) { return task.head(index); });
-  }
+  softmax.start(task.split == 0 && warp_index() == 0 ? args.sinks : nullptr,
+                [&](int index) { return task.head(index); });
   wait_for_previous_kernel();
 
   const int sequence = args.row_sequences[task.row];
@@ -247,8 +247,8 @@ __global__ __launch_bounds__(kThreads,
       source.append(key_tile, stretch, false);
     }
     const auto weights =
-        softmax.weigh(queries, key_tile.from_row(first_key), args.bits_per_score(), true,
-                      [&](int) { return Range{tokens.begin - first_key, tokens.end - first_key}; });
+        softmax.weigh(queries, key_tile.from_row(first_key), bits_per_score(args.op),
+                      {tokens.begin - first_key, tokens.end - first_key});
     const Tile<kColumns> value_tile = ring.values();
     source.append(value_tile, stretch, true);
     softmax.add(weights, value_tile.from_row(first_key));
@@ -269,9 +269,8 @@ __global__ __launch_bounds__(kThreads) void latent_kernel(const __grid_constant_
   let_next_kernel_start();
   const Task task(args);
   WarpSoftmax<kWarpColumns, 1, kPage> softmax;
-  if (task.split == 0) {
-    softmax.start_with_sinks(args.sinks, [&](int index) { return task.head(index); });
-  }
+  softmax.start(task.split == 0 ? args.sinks : nullptr,
+                [&](int index) { return task.head(index); });
   wait_for_previous_kernel();
 
   const int sequence = args.row_sequences[task.row];
@@ -284,15 +283,14 @@ __global__ __launch_bounds__(kThreads) void latent_kernel(const __grid_constant_
   }
   for (int page = pages.begin; page < pages.end; page += pages.step) {
     const Range seen = row_keys.tokens(page);
-    keys.fill_from_cache_async(args, args.cached(args.page_id(sequence, page), task.kv_head, false),
-                               seen);
+    keys.fill_page_async(args.op, args.cached(args.page_id(sequence, page), task.kv_head, false),
+                         args.token_bytes(), seen);
     commit_async_copies();
     wait_for_async_copies<0>();
     if (args.op.fp8_cache) keys.widen_codes();
     __syncthreads();
-    softmax.add(
-        softmax.weigh(queries, keys, args.bits_per_score(), true, [&](int) { return seen; }),
-        Tile<kLatentColumns>{keys.first + first_column});
+    softmax.add(softmax.weigh(queries, keys, bits_per_score(args.op), seen),
+                Tile<kLatentColumns>{keys.first + first_column});
     __syncthreads();
   }
 
@@ -348,7 +346,7 @@ __global__ __launch_bounds__(kMostMergeThreads) void merge_kernel(
 }
 
 void launch_splits(void (*kernel)(Arguments), Tiling tiling, const Arguments& args, Stream stream) {
-  if (args.op.fp8_cache || args.op.keys_are_values) launch_append(args, stream);
+  if (args.op.fp8_cache || args.op.keys_are_values) launch_append(args, true, stream);
   launch(kernel,
          {.grid = dim3(args.op.kv_heads * args.group_tiles(), args.splits, args.rows),
           .threads = kThreads,
@@ -364,14 +362,15 @@ void launch_splits(void (*kernel)(Arguments), Tiling tiling, const Arguments& ar
 }
 
 void launch_decode(const Plan& plan, const LaunchArgs& launch_args) {
-  const Arguments args(plan, launch_args);
+  const Arguments args(plan.parameters<Sizes>(), launch_args);
   with_tile_columns(args.tile_columns, [&]<int kColumns>() {
     launch_splits(decode_kernel<kColumns>, decode_tiling(kColumns), args, launch_args.stream);
   });
 }
 
 void launch_latent(const Plan& plan, const LaunchArgs& args) {
-  launch_splits(latent_kernel, latent_tiling(kLatentColumns), Arguments(plan, args), args.stream);
+  launch_splits(latent_kernel, latent_tiling(kLatentColumns),
+                Arguments(plan.parameters<Sizes>(), args), args.stream);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 // and a warp's running softmax on the tensor cores.
 
 #include "backends/cuda/attention/arguments.cuh"
-#include "formats/block_codec.h"
+#include "backends/cuda/ops/rounding.cuh"
 
 namespace nybble::cuda::attention {
 
@@ -65,11 +65,11 @@ struct Tile {
   NYBBLE_DEVICE static int own_row() { return threadIdx.x / kRowLanes; }
   NYBBLE_DEVICE static int own_column() { return threadIdx.x % kRowLanes * kChunk; }
 
-  NYBBLE_DEVICE void fill_from_cache_async(const Sizes& sizes, const uint8_t* page,
-                                           Range present) const {
-    const int head_size = sizes.op.head_size;
-    if (sizes.op.fp8_cache) return fill_codes_async(page, present, head_size);
-    fill_async<kPage>(reinterpret_cast<const Bf16*>(page), head_size, present, head_size);
+  NYBBLE_DEVICE void fill_page_async(const AttentionOp& op, const uint8_t* page,
+                                     uint32_t token_bytes, Range present) const {
+    if (op.fp8_cache) return fill_codes_async(page, present, op.head_size);
+    fill_async<kPage>(reinterpret_cast<const Bf16*>(page), token_bytes / sizeof(Bf16), present,
+                      op.head_size);
   }
 
   // FP8 codes take the first half of their values' place.
@@ -153,33 +153,11 @@ class KeyRing {
   uint32_t taken_ = 0;
 };
 
-// Rounds pairs of the output, as the op asks. The lanes that share a block of 16 columns lie
-// `distance` apart in an aligned run, all of which calls this.
-template <int kPairs>
-NYBBLE_DEVICE void round_output(const AttentionOp& op, uint32_t (&pairs)[kPairs], int distance) {
-  if (!op.rounds_output()) return;
-  const int run = 8 / kPairs * distance;
-  const uint32_t lanes = kAllLanes >> (kWarpThreads - run) << (lane_index() & -run);
-  float amax = 0;
-#pragma unroll
-  for (const uint32_t pair : pairs) {
-    amax = fmaxf(amax, fmaxf(fabsf(low_bf16(pair)), fabsf(high_bf16(pair))));
-  }
-  for (; distance < run; distance *= 2) amax = fmaxf(amax, __shfl_xor_sync(lanes, amax, distance));
-  const auto round_as = [&]<Format kFormat>() {
-    const float step = fake_quantize_step(kFormat, amax, op.output_amax);
-#pragma unroll
-    for (uint32_t& pair : pairs) {
-      pair = pack_bf16(fake_quantize(kFormat, low_bf16(pair), step),
-                       fake_quantize(kFormat, high_bf16(pair), step));
-    }
-  };
-  if (op.output_format == Format::nvfp4) return round_as.template operator()<Format::nvfp4>();
-  round_as.template operator()<Format::fp8>();
-}
-
 // Stands for the largest of no scores. It is finite, so that subtracting it never gives NaN.
 constexpr float kNoScore = -1e30F;
+// The bits by which a score may exceed the one that its row's weights are measured against. With
+// this slack, the sums seldom need to shrink.
+constexpr float kSlackBits = 8;
 
 // A warp's 16 kTiles query rows, which meet `kKeys` keys at a time. A lane has a part in two rows
 // of each tile, and in two neighbouring columns of every eight (see mma_bf16). It sums the
@@ -188,6 +166,7 @@ template <int kColumns, int kTiles, int kKeys>
 struct WarpSoftmax {
   static constexpr int kLaneRows = 2 * kTiles;
   static constexpr int kRowLanes = 4;
+  static constexpr int kLaneKeys = kKeys / kRowLanes;
 
   using Scores = float[kTiles][kKeys / 8][4];
   // What each row's earlier sums must be multiplied by, now that its largest score has risen.
@@ -200,28 +179,35 @@ struct WarpSoftmax {
   };
 
   float sums[kTiles][kColumns / 8][4] = {};
-  float largest[kLaneRows];      // In bits: a weight is 2^(score - largest).
-  float totals[kLaneRows] = {};  // Of this lane's weights only.
+  float largest[kLaneRows];  // In bits, up to the slack: a weight is 2^(score - largest).
+  float totals[kLaneRows];   // Of this lane's weights only.
 
-  NYBBLE_DEVICE WarpSoftmax() {
-#pragma unroll
-    for (float& x : largest) x = kNoScore;
-  }
-
-  // Starts each row with the sink of head_of(row), as if that were a key with a value of zero.
+  // If there are sinks, each row starts with that of head_of(row), as if that were a key with a
+  // value of zero.
   template <class HeadOf>
-  NYBBLE_DEVICE void start_with_sinks(const float* sinks, HeadOf head_of) {
-    if (sinks == nullptr) return;
+  NYBBLE_DEVICE void start(const float* sinks, HeadOf head_of) {
 #pragma unroll
     for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
+      largest[lane_row] = kNoScore;
+      totals[lane_row] = 0;
+      if (sinks == nullptr) continue;
       largest[lane_row] = fmaxf(sinks[head_of(row_of(lane_row))] * kBitsPerNat, kNoScore);
       totals[lane_row] = first_column() == 0 ? 1 : 0;
     }
   }
 
+  NYBBLE_DEVICE void clear_sums() {
+#pragma unroll
+    for (int i = 0; i < kTiles * kColumns / 2; ++i) sums[i / 4 % kTiles][i / 4 / kTiles][i % 4] = 0;
+  }
+
   NYBBLE_DEVICE static int row_of(int lane_row) { return 8 * lane_row + lane_index() / kRowLanes; }
   NYBBLE_DEVICE static int first_column() { return 2 * (lane_index() % kRowLanes); }
+  NYBBLE_DEVICE static int key_of(int i) { return i / 2 * 8 + first_column() + i % 2; }
 
+  NYBBLE_DEVICE static float& score(Scores& scores, int lane_row, int i) {
+    return scores[lane_row / 2][i / 2][lane_row % 2 * 2 + i % 2];
+  }
   NYBBLE_DEVICE float2 sum_pair(int lane_row, int octet) const {
     const float (&four)[4] = sums[lane_row / 2][octet];
     return {four[lane_row % 2 * 2], four[lane_row % 2 * 2 + 1]};
@@ -230,56 +216,72 @@ struct WarpSoftmax {
     return reduce_lanes(totals[lane_row], kRowLanes, Sum{});
   }
 
-  // If `masked`, a row sees only the keys in seen_by(row).
-  template <int kDepth, class SeenBy>
+  // A row sees only the keys in seen_by(row). The scores are those from `first_key` on.
+  template <class SeenBy>
+  NYBBLE_DEVICE static void hide_unseen(Scores& scores, int first_key, SeenBy seen_by) {
+    // A bit for each of this lane's keys that comes before `key`.
+    const auto before = [&](int key) {
+      const int distance = max(key - first_key - first_column(), 0);
+      return __funnelshift_lc(kAllLanes, 0, distance / 8 * 2 + min(distance % 8, 2));
+    };
+#pragma unroll
+    for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
+      const Range seen = seen_by(row_of(lane_row));
+      const uint32_t bits = before(seen.end) & ~before(seen.begin);
+#pragma unroll
+      for (int i = 0; i < kLaneKeys; ++i) {
+        if ((bits & 1U << i) == 0) score(scores, lane_row, i) = -INFINITY;
+      }
+    }
+  }
+
+  NYBBLE_DEVICE Weights weigh(Scores& scores, float bits_per_score) {
+    shrink_sums(exponentiate(scores, bits_per_score));
+    return pack(scores);
+  }
+
+  // For rows that all see the keys `seen`, counted from the first of the tile.
+  template <int kDepth>
   NYBBLE_DEVICE Weights weigh(Tile<kDepth> queries, Tile<kDepth> keys, float bits_per_score,
-                              bool masked, SeenBy seen_by) {
+                              Range seen) {
     Scores scores = {};
     multiply(scores, queries, keys);
-    shrink_sums(exponentiate(scores, bits_per_score, masked, seen_by));
-    return pack(scores);
+    hide_unseen(scores, 0, [&](int) { return seen; });
+    return weigh(scores, bits_per_score);
   }
 
   // Turns scores into weights, in place. It leaves `sums` alone, so a product may be adding to
   // them.
-  template <class SeenBy>
-  NYBBLE_DEVICE Shrinks exponentiate(Scores& scores, float bits_per_score, bool masked,
-                                     SeenBy seen_by) {
-    const auto score = [&](int lane_row, int i) -> float& {
-      return scores[lane_row / 2][i / 2][lane_row % 2 * 2 + i % 2];
-    };
-    if (masked) {
-#pragma unroll
-      for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
-        const Range seen = seen_by(row_of(lane_row));
-#pragma unroll
-        for (int i = 0; i < kKeys / kRowLanes; ++i) {
-          if (!seen.contains(i / 2 * 8 + first_column() + i % 2)) score(lane_row, i) = -INFINITY;
-        }
-      }
-    }
-
+  NYBBLE_DEVICE Shrinks exponentiate(Scores& scores, float bits_per_score) {
     Shrinks shrinks;
 #pragma unroll
     for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
-      float peak = score(lane_row, 0);
+      float peaks[] = {score(scores, lane_row, 0), score(scores, lane_row, 1)};
 #pragma unroll
-      for (int i = 1; i < kKeys / kRowLanes; ++i) peak = fmaxf(peak, score(lane_row, i));
-      const float raised =
-          fmaxf(largest[lane_row], reduce_lanes(peak, kRowLanes, Largest{}) * bits_per_score);
+      for (int i = 2; i < kLaneKeys; ++i) {
+        peaks[i % 2] = fmaxf(peaks[i % 2], score(scores, lane_row, i));
+      }
+      const float peak =
+          reduce_lanes(fmaxf(peaks[0], peaks[1]), kRowLanes, Largest{}) * bits_per_score;
+      const float raised = peak > largest[lane_row] + kSlackBits ? peak : largest[lane_row];
       shrinks.at[lane_row] = fast_exp2(largest[lane_row] - raised);
       largest[lane_row] = raised;
       totals[lane_row] *= shrinks.at[lane_row];
 #pragma unroll
-      for (int i = 0; i < kKeys / kRowLanes; ++i) {
-        score(lane_row, i) = fast_exp2(fmaf(score(lane_row, i), bits_per_score, -raised));
-        totals[lane_row] += score(lane_row, i);
+      for (int i = 0; i < kLaneKeys; ++i) {
+        float& x = score(scores, lane_row, i);
+        x = fast_exp2(fmaf(x, bits_per_score, -raised));
+        totals[lane_row] += x;
       }
     }
     return shrinks;
   }
 
   NYBBLE_DEVICE void shrink_sums(const Shrinks& shrinks) {
+    bool needed = false;
+#pragma unroll
+    for (const float shrink : shrinks.at) needed |= shrink != 1;
+    if (!__any_sync(kAllLanes, needed)) return;
 #pragma unroll
     for (int lane_row = 0; lane_row < kLaneRows; ++lane_row) {
 #pragma unroll
@@ -322,7 +324,6 @@ struct WarpSoftmax {
     }
   }
 
- private:
   template <int kDepth>
   NYBBLE_DEVICE static void multiply(Scores& scores, Tile<kDepth> queries, Tile<kDepth> keys) {
     const int lane = lane_index();

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <span>
 
-#include "backends/cuda/attention/schedule.h"
+#include "backends/cuda/attention/tiles.h"
 #include "backends/cuda/families.h"
 #include "backends/cuda/planning.h"
 #include "core/error.h"
@@ -17,6 +17,7 @@ constexpr int kDecodeBlocksPerProcessor = 3;
 
 // Lengths are known only on the device, so the kernels are compared at a typical one.
 constexpr int kTypicalPages = 16;
+constexpr int kTypicalTileRows = 128;
 constexpr double kPrefillMicrosecondsPerPage = 2;
 // Not measured. It is set above the other, so that this kernel runs only on request.
 constexpr double kWarpgroupMicrosecondsPerPage = 2.1;
@@ -27,6 +28,15 @@ std::optional<Rejection> reject_unless_fits(int shared_bytes, const Device& devi
                         device.shared_bytes_per_block)};
 }
 
+std::optional<Rejection> reject_heads(const AttentionOp& op, int largest) {
+  if (op.head_size % kChunk != 0 || op.head_size > largest) {
+    return Rejection{text("takes head sizes that are multiples of {} up to {}, not {}", kChunk,
+                          largest, op.head_size)};
+  }
+  if (op.scale <= 0) return Rejection{text("takes a positive scale, not {}", op.scale)};
+  return std::nullopt;
+}
+
 std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)(int),
                                         bool latent) {
   if (auto rejection = reject_unless_bf16(problem)) return *rejection;
@@ -35,12 +45,8 @@ std::variant<Sizes, Rejection> sizes_of(const Problem& problem, Tiling (*tiling)
     return Rejection{latent ? "takes only keys that are values" : "takes separate values"};
   }
   const auto offered = latent ? std::span(&kLatentColumns, 1) : std::span<const int>(kTileColumns);
+  if (auto rejection = reject_heads(op, offered.back())) return *rejection;
   const auto columns = std::ranges::lower_bound(offered, op.head_size);
-  if (op.head_size % kChunk != 0 || columns == offered.end()) {
-    return Rejection{text("takes head sizes that are multiples of {} up to {}, not {}", kChunk,
-                          offered.back(), op.head_size)};
-  }
-  if (op.scale <= 0) return Rejection{text("takes a positive scale, not {}", op.scale)};
   if (auto rejection = reject_unless_fits(tiling(*columns).shared_bytes(), problem.device)) {
     return *rejection;
   }
@@ -100,41 +106,121 @@ PlanOrRejection plan_splits(const Problem& problem) {
   return plan;
 }
 
-Plan plan_tiles(const Problem& problem, const Sizes& sizes, int tile_rows, int columns,
-                double page_microseconds) {
-  const int tiles = slot_count(sizes, tile_rows) * sizes.op.kv_heads;
-  const double full_tiles = 1.0 * sizes.rows * sizes.op.heads / tile_rows;
-  const double walking =
-      page_microseconds * kTypicalPages * std::max(1.0, full_tiles / problem.device.processors);
-  return make_plan(streaming_microseconds(problem) + kLaunchMicroseconds +
-                       std::max(walking, reading_microseconds(sizes, problem.device, tiles)),
-                   text("{} tiles of {} queries, heads padded to {}", tiles, tile_rows, columns),
-                   sizes);
+// Chooses the tiles, and gives the time that a processor takes for one page of one tile.
+template <bool kWarpgroups>
+std::variant<double, Rejection> fit_tiles(TiledAttention& tiled, const Device& device) {
+  if (kWarpgroups) {
+    if (device.architecture != 90) return Rejection{"needs wgmma (sm_90)"};
+    const WarpgroupTiling tiling = *std::ranges::lower_bound(kWarpgroupTilings, tiled.op.head_size,
+                                                             {}, &WarpgroupTiling::columns);
+    if (auto rejection = reject_unless_fits(tiling.shared_bytes(), device)) return *rejection;
+    tiled.tile_columns = tiling.columns;
+    tiled.tile_rows = tiling.rows();
+    tiled.resident_blocks = std::min(device.processors, tiled.tiles());
+    return kWarpgroupMicrosecondsPerPage;
+  }
+  tiled.tile_columns = *std::ranges::lower_bound(kTileColumns, tiled.op.head_size);
+  tiled.tile_rows = prefill_tiling(tiled.tile_columns).query_rows;
+  return kPrefillMicrosecondsPerPage;
 }
 
+template <class Parameters>
+Plan plan_tiles(const Parameters& parameters, double microseconds) {
+  const TiledAttention& tiled = parameters.tiled;
+  Plan plan = make_plan(microseconds,
+                        text("{} tiles of {} queries, heads padded to {}", tiled.tiles(),
+                             tiled.tile_rows, tiled.tile_columns),
+                        parameters);
+  if (tiled.resident_blocks > 0) plan.counter_bytes = sizeof *tiled.tickets;
+  return plan;
+}
+
+double rounds_of_tiles(const TiledAttention& tiled, const Device& device) {
+  return std::max(1.0, 1.0 * tiled.rows * tiled.op.heads / kTypicalTileRows / device.processors);
+}
+
+template <bool kWarpgroups>
 PlanOrRejection plan_prefill(const Problem& problem) {
   const auto outcome = sizes_of(problem, prefill_tiling, false);
   if (const auto* rejection = std::get_if<Rejection>(&outcome)) return *rejection;
   const auto& sizes = std::get<Sizes>(outcome);
-  return plan_tiles(problem, sizes, prefill_tiling(sizes.tile_columns).query_rows,
-                    sizes.tile_columns, kPrefillMicrosecondsPerPage);
+  TiledAttention tiled{.op = sizes.op,
+                       .rounding = {sizes.op.output_format, sizes.op.output_amax},
+                       .rows = sizes.rows,
+                       .sequences = sizes.sequences,
+                       .table_pages = sizes.table_pages};
+  const auto page_microseconds = fit_tiles<kWarpgroups>(tiled, problem.device);
+  if (const auto* rejection = std::get_if<Rejection>(&page_microseconds)) return *rejection;
+  const double walking =
+      std::get<double>(page_microseconds) * kTypicalPages * rounds_of_tiles(tiled, problem.device);
+  return plan_tiles(
+      PrefillSizes{sizes, tiled},
+      streaming_microseconds(problem) + kLaunchMicroseconds +
+          std::max(walking, reading_microseconds(sizes, problem.device, tiled.tiles())));
 }
 
-PlanOrRejection plan_warpgroups(const Problem& problem) {
-  auto outcome = sizes_of(problem, prefill_tiling, false);
-  if (const auto* rejection = std::get_if<Rejection>(&outcome)) return *rejection;
-  auto& sizes = std::get<Sizes>(outcome);
-  const Device& device = problem.device;
-  const WarpgroupTiling tiling = WarpgroupTiling::for_head(sizes.op.head_size);
-  if (device.architecture != 90) return Rejection{"needs wgmma (sm_90)"};
-  if (sizes.op.head_size > tiling.columns) {
-    return Rejection{text("takes head sizes up to {}, not {}", tiling.columns, sizes.op.head_size)};
+// The strides of a contiguous array that is broadcast along its axes of size 1.
+int64_t broadcast_stride(const Operand& x, size_t axis) {
+  if (!x.present || x.shape[axis] == 1) return 0;
+  return element_count({x.shape.begin() + static_cast<int64_t>(axis) + 1, x.shape.end()});
+}
+
+template <bool kWarpgroups>
+PlanOrRejection plan_dense(const Problem& problem) {
+  using Op = DenseAttentionOp;
+  const auto op = problem.node.as<Op>();
+  const AttentionOp heads{
+      .heads = op.heads, .kv_heads = op.kv_heads, .head_size = op.head_size, .scale = op.scale};
+  if (auto rejection = reject_heads(heads, kTileColumns.back())) return *rejection;
+  // Heads are finished apart, so no scale may depend on more than a block of one.
+  const bool in_blocks = op.rounding.format == Format::nvfp4 && op.head_size % 16 == 0;
+  if (op.rounding.rounds() &&
+      (op.rounding.amax == 0 || !(in_blocks || op.rounding.format == Format::fp8))) {
+    return Rejection{"rounds only to FP8, or to NVFP4 in whole blocks of a head, with an amax"};
   }
-  if (auto rejection = reject_unless_fits(tiling.shared_bytes(), device)) return *rejection;
-  sizes.resident_blocks =
-      std::min(device.processors, slot_count(sizes, WarpgroupTiling::kRows) * sizes.op.kv_heads);
-  return plan_tiles(problem, sizes, WarpgroupTiling::kRows, tiling.columns,
-                    kWarpgroupMicrosecondsPerPage);
+  const Operand& mask = problem.inputs[Op::kMask];
+  if (kWarpgroups && mask.present) return Rejection{"takes no mask"};
+  const Operand& queries = problem.inputs[Op::kQueries];
+  const Operand& keys = problem.inputs[Op::kKeys];
+  const Operand& bounds = problem.inputs[Op::kBounds];
+  const int64_t entry_sequences = bounds.present ? bounds.count() - 1 : 1;
+  if (entry_sequences < 1) return Rejection{"takes at least two bounds"};
+  const int64_t entries = queries.shape[0];
+  for (const int input : {Op::kQueries, Op::kKeys, Op::kValues}) {
+    if (auto rejection = reject_unless_bf16(problem, input)) return *rejection;
+    const Operand& x = problem.inputs[input];
+    if (std::max((x.rows() + entries * entry_sequences) * op.heads, x.columns() * kPage) >
+        kMostIndex) {
+      return Rejection{
+          text("takes at most {} queries, keys, and elements in a page of rows", kMostIndex)};
+    }
+  }
+
+  DenseSizes sizes{.op = op,
+                   .tiled = {.op = heads,
+                             .causal = op.causal,
+                             .rounding = op.rounding,
+                             .rows = static_cast<int>(queries.rows()),
+                             .sequences = static_cast<int>(entries * entry_sequences),
+                             .entry_rows = static_cast<int>(queries.shape[1]),
+                             .entry_keys = static_cast<int>(keys.shape[1]),
+                             .entry_sequences = static_cast<int>(entry_sequences),
+                             .mask = {nullptr, broadcast_stride(mask, 0), broadcast_stride(mask, 1),
+                                      broadcast_stride(mask, 2)}},
+                   .query_columns = static_cast<int>(queries.columns()),
+                   .key_columns = static_cast<int>(keys.columns()),
+                   .value_columns = static_cast<int>(problem.inputs[Op::kValues].columns()),
+                   .table_stride = broadcast_stride(problem.inputs[Op::kCos], 0)};
+  const auto page_microseconds = fit_tiles<kWarpgroups>(sizes.tiled, problem.device);
+  if (const auto* rejection = std::get_if<Rejection>(&page_microseconds)) return *rejection;
+  const double pages = 1 + 1.0 * sizes.tiled.entry_keys / sizes.tiled.entry_sequences / kPage;
+  Plan plan =
+      plan_tiles(sizes, kLaunchMicroseconds + std::get<double>(page_microseconds) * pages *
+                                                  rounds_of_tiles(sizes.tiled, problem.device));
+  if (problem.inputs[Op::kCos].present) {
+    plan.workspace_bytes = queries.rows() * sizes.turned_columns() * size_of(DType::bf16);
+  }
+  return plan;
 }
 
 PlanOrRejection plan_head_linear(const Problem& problem) {
@@ -161,8 +247,10 @@ PlanOrRejection plan_head_linear(const Problem& problem) {
 std::vector<KernelEntry> attention_kernels() {
   return {{"cuda.attention.decode", AttentionOp::kName, attention::plan_splits<false>},
           {"cuda.attention.latent", AttentionOp::kName, attention::plan_splits<true>},
-          {"cuda.attention.prefill", AttentionOp::kName, attention::plan_prefill},
-          {"cuda.attention.wgmma", AttentionOp::kName, attention::plan_warpgroups},
+          {"cuda.attention.prefill", AttentionOp::kName, attention::plan_prefill<false>},
+          {"cuda.attention.wgmma", AttentionOp::kName, attention::plan_prefill<true>},
+          {"cuda.dense_attention.tiled", DenseAttentionOp::kName, attention::plan_dense<false>},
+          {"cuda.dense_attention.wgmma", DenseAttentionOp::kName, attention::plan_dense<true>},
           {"cuda.head_linear", HeadLinearOp::kName, attention::plan_head_linear}};
 }
 

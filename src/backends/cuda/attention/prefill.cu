@@ -1,5 +1,6 @@
-// Attention for many rows a sequence. One kernel puts keys and values in the cache, and the
-// prepared queries in the output. In the next, a block replaces a tile of queries with its results.
+// Paged attention for many rows a sequence. One kernel puts keys and values in the cache, and the
+// queries in the output if they need preparing. A tiled kernel then replaces those with the
+// results.
 
 #include "backends/cuda/attention/head_transform.cuh"
 #include "backends/cuda/attention/query_tile.cuh"
@@ -15,8 +16,8 @@ constexpr int kBlockHeads = kWarps * kWarpHeads;
 constexpr int kFewRows = 128;  // Up to here, a row's heads are shared among blocks.
 
 template <int kColumns>
-__global__ __launch_bounds__(kThreads,
-                             1) void append_kernel(const __grid_constant__ Arguments args) {
+__global__ __launch_bounds__(kThreads, 1) void append_kernel(const __grid_constant__ Arguments args,
+                                                             int first_head) {
   let_next_kernel_start();
   HeadTransform<kColumns> transform(args);
   wait_for_previous_kernel();
@@ -35,7 +36,7 @@ __global__ __launch_bounds__(kThreads,
   transform.turn_to(position);
 
   const int all_heads = op.heads + op.cached_heads();
-  for (int first = blockIdx.y * kBlockHeads + warp_index(); first < all_heads;
+  for (int first = first_head + blockIdx.y * kBlockHeads + warp_index(); first < all_heads;
        first += gridDim.y * kBlockHeads) {
     typename HeadTransform<kColumns>::Head heads[kWarpHeads];
 #pragma unroll
@@ -62,89 +63,43 @@ __global__ __launch_bounds__(kThreads,
   }
 }
 
-// Here a stretch is a page of the cache.
-struct CachedKeys {
-  const Arguments& args;
-  int sequence;
-  int kv_head;
-  Range visible;
-
-  NYBBLE_DEVICE int look_up(int page) const { return args.page_id(sequence, page); }
-
-  template <int kColumns>
-  NYBBLE_DEVICE void fill(Tile<kColumns> tile, int page, int page_id, bool values) const {
-    tile.fill_from_cache_async(args, args.cached(page_id, kv_head, values),
-                               within_page(visible, page));
-  }
-};
-
-template <int kColumns>
-__global__ __launch_bounds__(kThreads,
-                             2) void prefill_kernel(const __grid_constant__ Arguments args) {
-  constexpr Tiling kTiling = prefill_tiling(kColumns);
-  constexpr int kRows = kTiling.query_rows;
-  constexpr int kWarpRows = kRows / kWarps;
-  extern __shared__ __align__(16) Bf16 shared[];
-  const Tile<kColumns> queries{shared};
-
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-
-  const QueryTile tile = find_tile(args, blockIdx.x, kRows);
-  if (tile.sequence < 0) return;
-#pragma unroll 1
-  for (int step = 0; step < kRows; step += queries.kRowsAtOnce) {
-    const int index = queries.own_row() + step;
-    queries.fill_row_async(step, tile.in_output(index) + queries.own_column(),
-                           index < tile.queries.size(), args.op.head_size);
-  }
-
-  const Range seen_by_all = tile.seen_by_all();
-  const CachedKeys source{args, tile.sequence, tile.kv_head, args.visible(tile.positions())};
-  const Stretches pages = tile.pages(1);
-  KeyRing<kColumns, kTiling.stages, CachedKeys> ring(queries.from_row(kRows), source, pages);
-
-  const int first_index = warp_index() * kWarpRows;
-  if (first_index >= tile.queries.size()) {  // This warp has no queries, and only helps to copy.
-    for (int page = pages.begin; page < pages.end; ++page) {
-      ring.keys();
-      ring.values();
-    }
-    return;
-  }
-  WarpSoftmax<kColumns, kWarpRows / kMmaRows, kPage> softmax;
-  softmax.start_with_sinks(args.sinks, [&](int row) { return tile.head(first_index + row); });
-  for (int page = pages.begin; page < pages.end; ++page) {
-    const auto weights =
-        softmax.weigh(queries.from_row(first_index), ring.keys(), args.bits_per_score(),
-                      within_page(seen_by_all, page).size() < kPage,
-                      [&](int row) { return within_page(tile.seen_by(first_index + row), page); });
-    softmax.add(weights, ring.values());
-  }
-  write_result(tile, first_index, softmax, queries.from_row(first_index));
-}
-
+template <auto kLaunchTiles>
 void launch_prefill(const Plan& plan, const LaunchArgs& launch_args) {
-  const Arguments args(plan, launch_args);
-  launch_append(args, launch_args.stream);
+  auto [sizes, tiled] = plan.parameters<PrefillSizes>();
+  const Arguments args(sizes, launch_args);
+  const AttentionOp& op = args.op;
+  const bool prepares =
+      args.query_gain != nullptr || args.frequencies > 0 || op.temperature_step != 0;
+  launch_append(args, prepares, launch_args.stream);
   if (args.sequences == 0) return;
-  with_tile_columns(args.tile_columns, [&]<int kColumns>() {
-    constexpr Tiling kTiling = prefill_tiling(kColumns);
-    launch(prefill_kernel<kColumns>,
-           {.grid = slot_count(args, kTiling.query_rows) * args.op.kv_heads,
-            .threads = kThreads,
-            .shared_bytes = kTiling.shared_bytes()},
-           launch_args.stream, args);
-  });
+
+  const auto cached = [&](bool values) {
+    return KeyArray{args.cache + args.cache_offset(0, 0, values),
+                    static_cast<uint32_t>(args.cache_offset(1, 0, false)),
+                    static_cast<uint32_t>(args.cache_offset(0, 1, false)),
+                    static_cast<uint32_t>(args.token_bytes())};
+  };
+  tiled.spans = reinterpret_cast<const int32_t*>(args.spans);
+  tiled.positions = args.positions;
+  tiled.page_table = args.page_table;
+  tiled.sinks = args.sinks;
+  tiled.queries = prepares ? args.output : args.qkv;
+  tiled.query_columns = prepares ? op.heads * op.head_size : args.qkv_columns();
+  tiled.keys = cached(false);
+  tiled.values = cached(true);
+  tiled.output = args.output;
+  tiled.tickets = static_cast<uint32_t*>(launch_args.counters);
+  kLaunchTiles(tiled, launch_args.stream);
 }
 
 }  // namespace
 
-void launch_append(const Arguments& args, Stream stream) {
-  const int heads = args.op.heads + args.op.cached_heads();
+void launch_append(const Arguments& args, bool with_queries, Stream stream) {
+  const int first_head = with_queries ? 0 : args.op.heads;
+  const int heads = args.op.heads + args.op.cached_heads() - first_head;
   const dim3 grid(args.rows, args.rows <= kFewRows ? ceil_div(heads, kBlockHeads) : 1);
   const auto append = [&]<int kColumns>() {
-    launch(append_kernel<kColumns>, {.grid = grid, .threads = kThreads}, stream, args);
+    launch(append_kernel<kColumns>, {.grid = grid, .threads = kThreads}, stream, args, first_head);
   };
   if (args.tile_columns == kLatentColumns) return append.operator()<kLatentColumns>();
   with_tile_columns(args.tile_columns, append);
@@ -153,7 +108,8 @@ void launch_append(const Arguments& args, Stream stream) {
 }  // namespace attention
 
 std::vector<NamedLaunch> prefill_launches() {
-  return {{"cuda.attention.prefill", attention::launch_prefill}};
+  return {{"cuda.attention.prefill", attention::launch_prefill<attention::launch_tiles>},
+          {"cuda.attention.wgmma", attention::launch_prefill<attention::launch_warpgroup_tiles>}};
 }
 
 }  // namespace nybble::cuda

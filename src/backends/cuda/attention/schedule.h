@@ -44,21 +44,27 @@ constexpr Tiling prefill_tiling(int columns) {
 // One stage, which serves both products. A second block on the processor hides its latency.
 constexpr Tiling latent_tiling(int columns) { return {columns, kMmaRows, 1}; }
 
-// The wgmma kernel's shared memory: padded rows that results pass through, then a ring of stages.
+// The wgmma kernel's shared memory: two tiles of queries, then a ring whose stages hold a step's
+// keys and its values in turn.
 struct WarpgroupTiling {
-  static constexpr int kRows = 128;  // The queries of a tile, and the keys of a step.
-  static constexpr int kMostColumns = 128;
-  static constexpr int kAlignment = 1024;
+  static constexpr int kSlabColumns = 64;
 
   int columns;
+  int consumers;  // Warpgroups.
+  int keys;       // Of a step.
+  int stages;
 
-  static constexpr WarpgroupTiling for_head(int size) { return {size <= 64 ? 64 : kMostColumns}; }
-  constexpr int stages() const { return columns == 64 ? 8 : 5; }
-  constexpr int stage_bytes() const { return kRows * columns * 2; }
-  constexpr int shared_bytes() const {
-    return Tiling{columns, kRows, 0}.shared_bytes() + kAlignment + stages() * stage_bytes();
-  }
+  constexpr int rows() const { return consumers * kWarps * kMmaRows; }
+  constexpr int threads() const { return (1 + consumers) * kWarps * 32; }
+  constexpr int slabs() const { return ceil_div(columns, kSlabColumns); }
+  constexpr int buffer_bytes() const { return rows() * slabs() * kSlabColumns * 2; }
+  constexpr int stage_bytes() const { return keys * slabs() * kSlabColumns * 2; }
+  constexpr int shared_bytes() const { return 2 * buffer_bytes() + stages * stage_bytes() + 512; }
 };
+
+constexpr std::array kWarpgroupTilings{
+    WarpgroupTiling{64, 2, 128, 10}, WarpgroupTiling{80, 2, 128, 5}, WarpgroupTiling{96, 2, 128, 5},
+    WarpgroupTiling{128, 2, 128, 5}, WarpgroupTiling{256, 2, 64, 3}};
 
 struct Range {
   int begin = 0;
@@ -76,8 +82,7 @@ struct Sizes {
   int sequences = 0;
   int table_pages = 0;
   int tile_columns = 0;
-  int splits = 1;           // Decode: the blocks that share one row's keys.
-  int resident_blocks = 0;  // The wgmma kernel's grid.
+  int splits = 1;  // Decode: the blocks that share one row's keys.
 
   constexpr int group() const { return op.heads / op.kv_heads; }
   constexpr int group_tiles() const { return ceil_div(group(), kMmaRows); }
@@ -165,22 +170,5 @@ struct RowKeys {
         page(stretch));
   }
 };
-
-// Prefill: a sequence's queries of one KV head are numbered by token, then by head, and cut into
-// tiles. The tiles get slots that follow from the sequence's own span, so that no kernel needs a
-// running sum over the batch. At most one slot a sequence stays empty.
-constexpr Range slots_of(int sequence, Range rows, int group, int tile_rows) {
-  const int first = rows.begin * group / tile_rows + sequence;
-  return {first, first + ceil_div(rows.size() * group, tile_rows)};
-}
-
-constexpr int slot_count(const Sizes& sizes, int tile_rows) {
-  return sizes.rows * sizes.group() / tile_rows + sizes.sequences;
-}
-
-// Tiles come longest first. Dealing them back and forth evens out the resident blocks' sums.
-constexpr int tile_of_round(int round, int block, int blocks) {
-  return round * blocks + (round % 2 == 0 ? block : blocks - 1 - block);
-}
 
 }  // namespace nybble::cuda::attention

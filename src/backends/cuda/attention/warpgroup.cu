@@ -1,357 +1,457 @@
-// Prefill on wgmma. Blocks stay resident and walk through the tiles of queries. One warpgroup
-// copies each tile's queries, keys and values into a ring. Two more take 64 queries each, and take
-// turns on the tensor cores, so that one's softmax hides behind the other's products.
+// Tiles of queries on wgmma. Blocks stay resident, and draw tiles until none is left.
+//
+// One warpgroup, the producer, does all that touches global memory. Each of the others consumes 64
+// queries of a tile. They take turns on the tensor cores, so that one's softmax hides behind
+// another's products. A turn multiplies one step's keys and the values of the step before, even
+// where that belongs to the tile before. So two tiles are open at a time, each in a buffer that
+// holds first its queries and then its results.
 
 #include "backends/cuda/attention/query_tile.cuh"
-#include "backends/cuda/families.h"
+#include "backends/cuda/attention/wgmma.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/hopper.cuh"
-#include "backends/cuda/matmul/tensor_cores.cuh"
 
-namespace nybble::cuda {
-namespace attention {
+namespace nybble::cuda::attention {
 namespace {
 
-constexpr int kRows = WarpgroupTiling::kRows;
-constexpr int kStepPages = 2;
-static_assert(kStepPages * kPage == kRows);
-constexpr int kConsumerThreads = 2 * kThreads;
-constexpr int kRowBytes = 128;
-constexpr int kSlabColumns = kRowBytes / sizeof(Bf16);
-constexpr int kSlabBytes = kRows * kRowBytes;
+constexpr int kSlabColumns = WarpgroupTiling::kSlabColumns;
+constexpr int kRowBytes = kSlabColumns * sizeof(Bf16);
 constexpr int kCopyRows = kThreads * kChunk / kSlabColumns;  // That the producer copies at once.
+constexpr int kProducerBarrier = 1;
+constexpr int kFirstTurnBarrier = 2;
 
-// A stage holds 128 queries, keys or values, as slabs of 64 columns in `swizzled_tile`'s order.
-template <int kColumns>
-struct Ring {
-  static constexpr WarpgroupTiling kTiling{kColumns};
-
-  uint32_t memory;
-  uint32_t barriers;
-  RingPosition position;
-
-  NYBBLE_DEVICE static uint32_t offset(int row, int column) {
-    const int piece = column % kSlabColumns / kChunk;
-    return column / kSlabColumns * kSlabBytes + row * kRowBytes + (piece ^ row % 8) * 16;
-  }
-  NYBBLE_DEVICE uint32_t address(int stage) const { return memory + stage * kTiling.stage_bytes(); }
-  NYBBLE_DEVICE uint32_t full(int stage) const { return barriers + 16 * stage; }
-  NYBBLE_DEVICE uint32_t empty(int stage) const { return full(stage) + 8; }
-
-  NYBBLE_DEVICE int take() {
-    const int stage = position.stage;
-    wait_for_phase(full(stage), position.parity);
-    position.advance(kTiling.stages());
-    return stage;
-  }
-  NYBBLE_DEVICE void release(int stage) const {
-    __syncwarp();
-    if (lane_index() == 0) arrive(empty(stage));
-  }
-};
-
-template <class Visit>
-NYBBLE_DEVICE void for_own_tiles(const Arguments& args, Visit visit) {
-  const int tiles = slot_count(args, kRows) * args.op.kv_heads;
-#pragma unroll 1
-  for (int round = 0;; ++round) {
-    const int index = tile_of_round(round, blockIdx.x, gridDim.x);
-    if (index >= tiles) return;
-    const QueryTile tile = find_tile(args, index, kRows);
-    if (tile.sequence >= 0) visit(tile);
-  }
+// Within `rows` rows, held as slabs of 64 columns in `swizzled_tile`'s order.
+NYBBLE_DEVICE constexpr uint32_t swizzled(int rows, int row, int column) {
+  return (column / kSlabColumns * rows + row) * kRowBytes +
+         (column % kSlabColumns / kChunk ^ row % 8) * 16;
 }
 
-// Each of its threads copies the same chunks of every stage.
-template <int kColumns>
+struct OpenTile {
+  QueryTile tile;
+  Range keys;  // From the start of a page. Empty if no tile is left.
+  Range seen_by_all;
+};
+
+template <WarpgroupTiling kTiling>
+struct Shared {
+  std::byte buffers[2][kTiling.buffer_bytes()];
+  std::byte stages[kTiling.stages][kTiling.stage_bytes()];
+  uint64_t full[kTiling.stages];
+  uint64_t empty[kTiling.stages];
+  uint64_t queries_ready[2];
+  uint64_t results_ready[2];
+  OpenTile open[2];
+  int ticket;
+};
+
+template <WarpgroupTiling kTiling>
+NYBBLE_DEVICE Shared<kTiling>& shared() {
+  static_assert(sizeof(Shared<kTiling>) <= kTiling.shared_bytes());
+  extern __shared__ __align__(1024) std::byte memory[];
+  return reinterpret_cast<Shared<kTiling>&>(memory);
+}
+
+NYBBLE_DEVICE void synchronize(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+NYBBLE_DEVICE void arrive_as_warp(const uint64_t& barrier) {
+  __syncwarp();
+  if (lane_index() == 0) arrive(shared_address(&barrier));
+}
+
+// Each of its threads copies the same chunks of every buffer and stage.
+template <WarpgroupTiling kTiling>
 class Producer {
  public:
-  NYBBLE_DEVICE Producer(const Arguments& args, const Ring<kColumns>& ring)
-      : args_(args), ring_(ring) {}
+  NYBBLE_DEVICE explicit Producer(const TiledAttention& args) : args_(args) {}
 
-  // In the consumers' order: the queries, and then the keys one step ahead of the values.
-  NYBBLE_DEVICE void copy(const QueryTile& tile) {
-    const uint32_t stage = claim();
+  NYBBLE_DEVICE void run() {
+    if (threadIdx.x == 0) memory().ticket = blockIdx.x;
+    int last = INT_MAX;  // The count of tiles, once it is known.
 #pragma unroll 1
-    for (int row = 0; row < kRows; row += kCopyRows) {
-      copy_row(stage + row * kRowBytes, tile.in_output(row + own_row()),
-               row + own_row() < tile.queries.size());
+    for (int count = 0; count - 2 < last; ++count) {
+      if (count >= 2) write_results(count - 2);
+      if (count > last) continue;
+      if (open_tile(count % 2)) {
+        copy_keys_and_values(memory().open[count % 2]);
+      } else {
+        last = count;
+        wait_for_async_copies<0>();
+        widen_pending();
+      }
     }
-    publish(false);
-
-    const Range visible = args_.visible(tile.positions());
-    const Stretches pages = tile.pages(kStepPages);
-#pragma unroll 1
-    for (int page = pages.begin; page < pages.end + kStepPages; page += kStepPages) {
-      if (page < pages.end) copy_pages(tile, visible, page, false);
-      if (page > pages.begin) copy_pages(tile, visible, page - kStepPages, true);
-    }
-  }
-
-  NYBBLE_DEVICE void finish() {
-    commit_async_copies();
-    wait_for_async_copies<0>();
-    widen_pending();
   }
 
  private:
+  NYBBLE_DEVICE static Shared<kTiling>& memory() { return shared<kTiling>(); }
   NYBBLE_DEVICE static int own_row() { return threadIdx.x / (kThreads / kCopyRows); }
   NYBBLE_DEVICE static int own_column() { return threadIdx.x % (kThreads / kCopyRows) * kChunk; }
-  NYBBLE_DEVICE uint32_t own_chunk(int stage) const {
-    return ring_.address(stage) + ring_.offset(own_row(), own_column());
+  NYBBLE_DEVICE static uint32_t own_chunk(const std::byte* array) {
+    return shared_address(array) + swizzled(0, own_row(), own_column());
   }
 
-  // Gives this thread's first chunk of the next stage, once that is free.
-  NYBBLE_DEVICE uint32_t claim() const {
-    wait_for_phase(ring_.empty(ring_.position.stage), ring_.position.parity ^ 1);
-    return own_chunk(ring_.position.stage);
+  // Each tile is followed by one draw, so the last draw of all sets the counter back to zero.
+  NYBBLE_DEVICE int draw() const {
+    return threadIdx.x == 0 ? gridDim.x + atomicInc(args_.tickets, args_.tiles() - 1) : 0;
   }
 
-  // Codes are widened one stage late, so that the wait for them overlaps the next copies.
-  NYBBLE_DEVICE void publish(bool holds_codes) {
-    if (!holds_codes) arrive_after_async_copies(ring_.full(ring_.position.stage));
-    if (args_.op.fp8_cache) {
-      commit_async_copies();
-      wait_for_async_copies<1>();
-      widen_pending();
-      pending_ = holds_codes ? ring_.position.stage : -1;
+  // Starts to copy the queries of the next tile, or tells the consumers that none is left.
+  NYBBLE_DEVICE bool open_tile(int buffer) {
+    OpenTile& open = memory().open[buffer];
+    synchronize(kProducerBarrier, kThreads);
+    if (warp_index() == 0) {
+      QueryTile tile;
+#pragma unroll 1
+      for (int ticket = memory().ticket; ticket < args_.tiles(); ticket = held(draw())) {
+        tile = find_tile(args_, ticket);
+        if (tile.queries.size() > 0) break;
+      }
+      open = {tile};
+      if (tile.queries.size() > 0) {
+        const Range pages = pages_of(args_.seen_by_any(tile));
+        open.keys = {pages.begin * kPage, pages.end * kPage};
+        open.seen_by_all = args_.seen_by_all(tile);
+      }
+      arrive_as_warp(memory().queries_ready[buffer]);
     }
-    ring_.position.advance(ring_.kTiling.stages());
+    synchronize(kProducerBarrier, kThreads);
+    const QueryTile& tile = open.tile;
+#pragma unroll 1
+    for (int row = 0; row < kTiling.rows(); row += kCopyRows) {
+      const int query = row + own_row();
+      copy_row<kTiling.rows()>(own_chunk(memory().buffers[buffer]) + row * kRowBytes,
+                               args_.queries + args_.offset(tile, query, args_.query_columns),
+                               query < tile.queries.size());
+    }
+    arrive_after_async_copies(shared_address(&memory().queries_ready[buffer]));
+    commit_async_copies();
+    return tile.queries.size() > 0;
+  }
+
+  NYBBLE_DEVICE void write_results(int count) const {
+    wait_for_phase(shared_address(&memory().results_ready[count % 2]), count / 2 % 2);
+    const QueryTile& tile = memory().open[count % 2].tile;
+#pragma unroll 1
+    for (int query = own_row(); query < tile.queries.size(); query += kCopyRows) {
+      const int64_t offset = args_.offset(tile, query, args_.op.heads * args_.op.head_size);
+#pragma unroll 1
+      for (int column = own_column(); column < args_.op.head_size; column += kSlabColumns) {
+        write_chunk(args_, offset + column,
+                    reinterpret_cast<const uint4&>(
+                        memory().buffers[count % 2][swizzled(kTiling.rows(), query, column)]));
+      }
+    }
+  }
+
+  // The draw comes late, so that the block which will be free first gets the longest tile left.
+  NYBBLE_DEVICE void copy_keys_and_values(const OpenTile& open) {
+    const Range seen = args_.seen_by_any(open.tile);
+    int ticket = 0;
+#pragma unroll 1
+    for (int key = open.keys.begin; key < open.keys.end; key += kTiling.keys) {
+      if (key + kTiling.keys >= open.keys.end) ticket = draw();
+      int numbers[kTiling.keys / kPage];
+#pragma unroll
+      for (int i = 0; i < kTiling.keys / kPage; ++i) {
+        numbers[i] = args_.page_number(open.tile, page_of(key) + i, seen);
+      }
+      const Range present{seen.begin - key - own_row(), seen.end - key - own_row()};
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        const KeyArray& array = half == 0 ? args_.keys : args_.values;
+        wait_for_phase(shared_address(&memory().empty[ring_.stage]), ring_.parity ^ 1);
+        if (args_.op.fp8_cache) {
+          copy_stage<uint8_t>(array, numbers, open.tile.kv_head, present);
+          // Codes are widened one stage late, so that the wait for them overlaps these copies.
+          commit_async_copies();
+          wait_for_async_copies<1>();
+          widen_pending();
+          pending_ = ring_.stage;
+        } else {
+          copy_stage<Bf16>(array, numbers, open.tile.kv_head, present);
+          arrive_after_async_copies(shared_address(&memory().full[ring_.stage]));
+        }
+        ring_.advance(kTiling.stages);
+      }
+    }
+    if (threadIdx.x == 0) memory().ticket = ticket;
+  }
+
+  // `present` counts from this thread's first row.
+  template <class Element, int kPages>
+  NYBBLE_DEVICE void copy_stage(const KeyArray& array, const int (&numbers)[kPages], int kv_head,
+                                Range present) const {
+#pragma unroll
+    for (int page = 0; page < kPages; ++page) {
+      const uint8_t* source = array.page(numbers[page], kv_head) + own_row() * array.token_bytes;
+#pragma unroll
+      for (int row = page * kPage; row < (page + 1) * kPage; row += kCopyRows) {
+        copy_row<kTiling.keys>(own_chunk(memory().stages[ring_.stage]) + row * kRowBytes,
+                               reinterpret_cast<const Element*>(source), present.contains(row));
+        source = opaque(source + kCopyRows * array.token_bytes);
+      }
+    }
+  }
+
+  // What is absent becomes zeros: NaN there would survive a weight of zero.
+  template <int kRows, class Element>
+  NYBBLE_DEVICE void copy_row(uint32_t chunk, const Element* source, bool present) const {
+#pragma unroll
+    for (int slab = 0; slab < kTiling.slabs(); ++slab) {
+      const int column = slab * kSlabColumns + own_column();
+      if (kTiling.columns % kSlabColumns != 0 && column >= kTiling.columns) break;
+      (sizeof(Element) == 1 ? copy_async_8 : copy_async_16)(
+          chunk + slab * kRows * kRowBytes, source + column,
+          present & (column < args_.op.head_size));
+    }
   }
 
   NYBBLE_DEVICE void widen_pending() const {
     if (pending_ < 0) return;
-#pragma unroll 4
-    for (int row = 0; row < kRows * kColumns / kSlabColumns; row += kCopyRows) {
-      widen_chunk(__cvta_shared_to_generic(own_chunk(pending_) + row * kRowBytes));
+#pragma unroll 2
+    for (int row = 0; row < kTiling.slabs() * kTiling.keys; row += kCopyRows) {
+      widen_chunk(__cvta_shared_to_generic(own_chunk(memory().stages[pending_]) + row * kRowBytes));
     }
-    arrive(ring_.full(pending_));
+    arrive(shared_address(&memory().full[pending_]));
   }
 
-  template <class Element>
-  NYBBLE_DEVICE void copy_row(uint32_t chunk, const Element* source, bool present) const {
-#pragma unroll
-    for (int slab = 0; slab < kColumns / kSlabColumns; ++slab) {
-      const int column = slab * kSlabColumns + own_column();
-      (sizeof(Element) == 1 ? copy_async_8 : copy_async_16)(
-          chunk + slab * kSlabBytes, source + column, present & (column < args_.op.head_size));
-    }
-  }
-
-  template <class Element>
-  NYBBLE_DEVICE void copy_page(uint32_t chunk, const Element* page, Range present) const {
-#pragma unroll
-    for (int row = 0; row < kPage; row += kCopyRows) {
-      copy_row(chunk + row * kRowBytes, page + (row + own_row()) * args_.op.head_size,
-               present.contains(row + own_row()));
-    }
-  }
-
-  NYBBLE_DEVICE void copy_pages(const QueryTile& tile, Range visible, int first_page, bool values) {
-    const int first_id = args_.page_id(tile.sequence, first_page);
-    const int second_id =
-        args_.page_id(tile.sequence, min(first_page + 1, page_of(visible.end - 1)));
-    const uint32_t stage = claim();
-#pragma unroll 1
-    for (int i = 0; i < kStepPages; ++i) {
-      const uint8_t* page = args_.cached(i == 0 ? first_id : second_id, tile.kv_head, values);
-      const uint32_t chunk = stage + i * kPage * kRowBytes;
-      const Range present = within_page(visible, first_page + i);
-      if (args_.op.fp8_cache) {
-        copy_page(chunk, page, present);
-      } else {
-        copy_page(chunk, reinterpret_cast<const Bf16*>(page), present);
-      }
-    }
-    publish(args_.op.fp8_cache);
-  }
-
-  const Arguments& args_;
-  Ring<kColumns> ring_;
+  const TiledAttention& args_;
+  RingPosition ring_;
   int pending_ = -1;  // The stage whose codes are still to be widened.
 };
 
-// Starts c [64, 8 kOctets] = a [64, 16] b, plus c if `kAdd`. The rows of `b` in shared memory are
-// its columns, unless `kByRows`.
-template <bool kAdd, bool kByRows, int kOctets>
-NYBBLE_DEVICE void start_product(float (&sums)[kOctets][4], const uint32_t (&a)[4], uint64_t b) {
-  auto& c = reinterpret_cast<float (&)[4 * kOctets]>(sums);
-  if constexpr (kOctets == 8) {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NYBBLE_SUMS_64
-                 "}, {%32, %33, %34, %35}, %36, %37, 1, 1, %38;"
-                 : NYBBLE_16("+f", 0), NYBBLE_16("+f", 16)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(+kAdd), "n"(+kByRows));
-  } else {
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" NYBBLE_SUMS_128
-                 "}, {%64, %65, %66, %67}, %68, %69, 1, 1, %70;"
-                 : NYBBLE_16("+f", 0), NYBBLE_16("+f", 16), NYBBLE_16("+f", 32), NYBBLE_16("+f", 48)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(+kAdd), "n"(+kByRows));
-  }
-}
+template <WarpgroupTiling kTiling>
+class Consumer {
+  using Softmax = WarpSoftmax<kTiling.columns, 1, kTiling.keys>;
 
-// Keeps the compiler from moving the uses of these sums across a fence or a wait.
-template <int kOctets>
-NYBBLE_DEVICE void pin(float (&sums)[kOctets][4]) {
-#pragma unroll
-  for (int i = 0; i < 4 * kOctets; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
-}
+ public:
+  // `warp` counts through all consumers.
+  NYBBLE_DEVICE Consumer(const TiledAttention& args, int warp) : args_(args), warp_(warp) {}
 
-// Each consumer waits at a named barrier of its own, 1 or 2.
-NYBBLE_DEVICE void wait_for_turn(int consumer) {
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(kConsumerThreads) : "memory");
-}
-NYBBLE_DEVICE void pass_turn(int consumer) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(2 - consumer), "n"(kConsumerThreads) : "memory");
-}
-
-// `warp` counts through both consumers.
-template <int kColumns>
-NYBBLE_DEVICE void consume(const Arguments& args, const QueryTile& tile, int warp,
-                           Ring<kColumns>& ring, Tile<kColumns> scratch) {
-  using Softmax = WarpSoftmax<kColumns, 1, kRows>;
-  const int first_index = warp * kMmaRows;
-  Softmax softmax;
-  softmax.start_with_sinks(args.sinks, [&](int row) { return tile.head(first_index + row); });
-  const Range seen_by_all = tile.seen_by_all();
-  const Stretches pages = tile.pages(kStepPages);
-
-  uint32_t queries[kColumns / 16][4];
-  const int query_stage = ring.take();
-#pragma unroll
-  for (int step = 0; step < kColumns / 16; ++step) {
-    load_matrices(queries[step],
-                  ring.address(query_stage) + ring.offset(first_index + lane_index() % 16,
-                                                          16 * step + lane_index() / 16 * 8));
-  }
-  ring.release(query_stage);
-
-  typename Softmax::Scores scores = {};
-  typename Softmax::Weights weights;
-  const auto start_scores = [&](int stage) {
-    const uint64_t keys = swizzled_tile(ring.address(stage));
-    pin(scores[0]);
-    wgmma_fence();
-    start_product<false, false>(scores[0], queries[0], keys);
-#pragma unroll
-    for (int step = 1; step < kColumns / 16; ++step) {
-      start_product<true, false>(scores[0], queries[step],
-                                 advance_tile(keys, ring.offset(0, 16 * step)));
-    }
-    wgmma_commit();
-  };
-  const auto start_sums = [&](int stage) {
-    // By rows, the descriptor also needs the distance between slabs.
-    const uint64_t values = swizzled_tile(ring.address(stage)) | uint64_t{kSlabBytes / 16} << 16;
-    pin(softmax.sums[0]);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < kRows / 16; ++step) {
-      start_product<true, true>(softmax.sums[0], weights.at[0][step],
-                                advance_tile(values, 16 * step * kRowBytes));
-    }
-    wgmma_commit();
-  };
-  const auto exponentiate = [&](int page, int stage) {
-    pin(scores[0]);
-    ring.release(stage);
-    const int first = page * kPage;
-    return softmax.exponentiate(scores, args.bits_per_score(),
-                                first < seen_by_all.begin || first + kRows > seen_by_all.end,
-                                [&](int row) {
-                                  const Range seen = tile.seen_by(first_index + row);
-                                  return Range{seen.begin - first, seen.end - first};
-                                });
-  };
-
-  int key_stage = ring.take();
-  fence_async_proxy();
-  start_scores(key_stage);
-  wgmma_wait<0>();
-  exponentiate(pages.begin, key_stage);
-  weights = softmax.pack(scores);
-  if (pages.begin + kStepPages < pages.end) key_stage = ring.take();
-#pragma unroll 1
-  for (int page = pages.begin + kStepPages; page < pages.end; page += kStepPages) {
-    const int value_stage = ring.take();
-    fence_async_proxy();
-    wait_for_turn(warp / kWarps);
-    start_scores(key_stage);
-    start_sums(value_stage);
-    pass_turn(warp / kWarps);
-    wgmma_wait<1>();
-    const auto shrinks = exponentiate(page, key_stage);
-    pin(scores[0]);
-    // Without a branch here, the assembler hoists the wait above the exponentials.
-    if (page + kStepPages < pages.end) key_stage = ring.take();
+  NYBBLE_DEVICE void run() {
+    if (!enter_tile()) return;
+    if (index() == kTiling.consumers - 1) pass_turn();
+    restart_softmax();
+    int key_stage = take_stage();
+    wait_for_turn();
+    multiply_keys(key_stage);
+    pass_turn();
     wgmma_wait<0>();
-    pin(softmax.sums[0]);
-    pin(scores[0]);
-    ring.release(value_stage);
-    softmax.shrink_sums(shrinks);
-    weights = softmax.pack(scores);
-  }
-  const int value_stage = ring.take();
-  fence_async_proxy();
-  start_sums(value_stage);
-  wgmma_wait<0>();
-  pin(softmax.sums[0]);
-  ring.release(value_stage);
-  write_result(tile, first_index, softmax, scratch.from_row(first_index));
-  __syncwarp();
-}
+    exponentiate(key_stage);
+    weights_ = softmax_.pack(scores_);
 
-template <int kColumns>
-__global__ __launch_bounds__(kThreads + kConsumerThreads,
-                             1) void warpgroup_kernel(const __grid_constant__ Arguments args) {
-  constexpr WarpgroupTiling kTiling{kColumns};
-  extern __shared__ __align__(16) Bf16 shared[];
-  __shared__ uint64_t barriers[kTiling.stages()][2];
-  const Tile<kColumns> scratch{shared};
-  Ring<kColumns> ring{
-      .memory = held(round_up(scratch.address(kRows, 0), WarpgroupTiling::kAlignment)),
-      .barriers = held(shared_address(barriers))};
+#pragma unroll 1
+    while (true) {
+      keys_.begin += kTiling.keys;
+      const bool is_new_tile = keys_.size() <= 0;
+      if (is_new_tile) {
+        ++count_;
+        if (!enter_tile()) break;
+      }
+      const int value_stage = take_stage();
+      key_stage = take_stage();
+      wait_for_turn();
+      multiply_keys(key_stage);
+      multiply_values(value_stage);
+      pass_turn();
+      typename Softmax::Shrinks finals;
+      if (is_new_tile) {
+        finals = final_scales();
+        restart_softmax();
+      }
+      wgmma_wait<1>();
+      const auto shrinks = exponentiate(key_stage);
+      // A wait ahead of the branch would be hoisted above the exponentials by the assembler.
+      if (is_new_tile) {
+        wait_for_sums(value_stage);
+        hand_over_results(finals);
+        softmax_.clear_sums();
+      } else {
+        wait_for_sums(value_stage);
+        softmax_.shrink_sums(shrinks);
+      }
+      weights_ = softmax_.pack(scores_);
+    }
+
+    const int value_stage = take_stage();
+    wait_for_turn();
+    multiply_values(value_stage);
+    pass_turn();
+    wait_for_sums(value_stage);
+    hand_over_results(final_scales());
+    if (index() == 0) wait_for_turn();  // Leaves no arrival behind.
+  }
+
+ private:
+  NYBBLE_DEVICE static Shared<kTiling>& memory() { return shared<kTiling>(); }
+  NYBBLE_DEVICE int index() const { return warp_ / kWarps; }
+  NYBBLE_DEVICE int query(int row) const { return warp_ * kMmaRows + row; }
+  NYBBLE_DEVICE const OpenTile& open() const { return memory().open[count_ % 2]; }
+
+  NYBBLE_DEVICE void wait_for_turn() const {
+    fence_async_proxy();
+    synchronize(kFirstTurnBarrier + index(), 2 * kThreads);
+  }
+  NYBBLE_DEVICE void pass_turn() const {
+    const int next = index() + 1 == kTiling.consumers ? 0 : index() + 1;
+    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstTurnBarrier + next), "n"(2 * kThreads)
+                 : "memory");
+  }
+
+  NYBBLE_DEVICE bool enter_tile() {
+    wait_for_phase(shared_address(&memory().queries_ready[count_ % 2]), count_ / 2 % 2);
+    keys_ = {held(open().keys.begin), held(open().keys.end)};
+    unmasked_ = {held(open().seen_by_all.begin), held(open().seen_by_all.end) - kTiling.keys + 1};
+    return keys_.size() > 0;
+  }
+
+  NYBBLE_DEVICE int take_stage() {
+    const int stage = ring_.stage;
+    wait_for_phase(shared_address(&memory().full[stage]), ring_.parity);
+    ring_.advance(kTiling.stages);
+    return stage;
+  }
+
+  NYBBLE_DEVICE void restart_softmax() {
+    softmax_.start(args_.sinks, [&](int row) { return args_.head(open().tile, query(row)); });
+  }
+
+  NYBBLE_DEVICE void multiply_keys(int stage) {
+    const uint64_t queries = swizzled_tile(shared_address(memory().buffers[count_ % 2]) +
+                                           index() * kWarps * kMmaRows * kRowBytes);
+    const uint64_t keys = swizzled_tile(shared_address(memory().stages[stage]));
+    pin(scores_[0]);
+    wgmma_fence();
+    start_scores<false>(scores_[0], queries, keys);
+#pragma unroll
+    for (int column = 16; column < kTiling.columns; column += 16) {
+      start_scores<true>(scores_[0], advance_tile(queries, swizzled(kTiling.rows(), 0, column)),
+                         advance_tile(keys, swizzled(kTiling.keys, 0, column)));
+    }
+    wgmma_commit();
+  }
+
+  NYBBLE_DEVICE void multiply_values(int stage) {
+    constexpr int kWidth = std::min(kTiling.columns, 128);
+    // Read by rows, a tile's descriptor also needs the distance between slabs.
+    const uint64_t values = swizzled_tile(shared_address(memory().stages[stage])) |
+                            uint64_t{kTiling.keys * kRowBytes / 16} << 16;
+    pin(softmax_.sums[0]);
+    wgmma_fence();
+#pragma unroll
+    for (int key = 0; key < kTiling.keys; key += 16) {
+#pragma unroll
+      for (int column = 0; column < kTiling.columns; column += kWidth) {
+        start_sums<kWidth>(softmax_.sums[0][column / 8], weights_.at[0][key / 16],
+                           advance_tile(values, swizzled(kTiling.keys, key, column)));
+      }
+    }
+    wgmma_commit();
+  }
+
+  NYBBLE_DEVICE auto exponentiate(int key_stage) {
+    pin(scores_[0]);
+    arrive_as_warp(memory().empty[key_stage]);
+    if (!unmasked_.contains(keys_.begin)) {
+      softmax_.hide_unseen(scores_, keys_.begin,
+                           [&](int row) { return args_.seen_by(open().tile, query(row)); });
+    }
+    const auto shrinks = softmax_.exponentiate(scores_, bits_per_score(args_.op));
+    pin(scores_[0]);
+    return shrinks;
+  }
+
+  NYBBLE_DEVICE void wait_for_sums(int value_stage) {
+    wgmma_wait<0>();
+    pin(softmax_.sums[0]);
+    pin(scores_[0]);
+    arrive_as_warp(memory().empty[value_stage]);
+  }
+
+  NYBBLE_DEVICE typename Softmax::Shrinks final_scales() const {
+    return {final_scale(args_.op, softmax_.total(0)), final_scale(args_.op, softmax_.total(1))};
+  }
+
+  // Of the tile before the one that was last entered.
+  NYBBLE_DEVICE void hand_over_results(const typename Softmax::Shrinks& scales) const {
+    const int buffer = (count_ + 1) % 2;
+    const uint32_t first =
+        shared_address(memory().buffers[buffer]) +
+        swizzled(0, query(lane_index() % kMmaRows), lane_index() / kMmaRows * kChunk);
+#pragma unroll
+    for (int column = 0; column < kTiling.columns; column += 16) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 sum = softmax_.sum_pair(i % 2, column / 8 + i / 2);
+        pairs[i] = pack_bf16(sum.x * scales.at[i % 2], sum.y * scales.at[i % 2]);
+      }
+      store_matrices(
+          (first ^ swizzled(0, 0, column)) + column / kSlabColumns * kTiling.rows() * kRowBytes,
+          pairs);
+    }
+    arrive_as_warp(memory().results_ready[buffer]);
+  }
+
+  const TiledAttention& args_;
+  int warp_;
+  uint32_t count_ = 0;  // Of the tiles before this one.
+  Range keys_;          // Those of the tile from this step on.
+  Range unmasked_;      // The steps that start here have keys that every query sees.
+  RingPosition ring_;
+  Softmax softmax_;
+  typename Softmax::Scores scores_ = {};
+  typename Softmax::Weights weights_;
+};
+
+template <WarpgroupTiling kTiling>
+__global__ __launch_bounds__(kTiling.threads(),
+                             1) void warpgroup_kernel(const __grid_constant__ TiledAttention args) {
+  constexpr int kConsumerWarps = kTiling.consumers * kWarps;
+  Shared<kTiling>& memory = shared<kTiling>();
   const int warp = held(warp_index());
 
   let_next_kernel_start();
-  if (threadIdx.x < kTiling.stages()) {
-    init_barrier(ring.full(threadIdx.x), kThreads);
-    init_barrier(ring.empty(threadIdx.x), kConsumerThreads / kWarpThreads);
+  if (threadIdx.x < kTiling.stages) {
+    init_barrier(shared_address(&memory.full[threadIdx.x]), kThreads);
+    init_barrier(shared_address(&memory.empty[threadIdx.x]), kConsumerWarps);
+  }
+  if (threadIdx.x < 2) {
+    init_barrier(shared_address(&memory.queries_ready[threadIdx.x]), kThreads + 1);
+    init_barrier(shared_address(&memory.results_ready[threadIdx.x]), kConsumerWarps);
   }
   __syncthreads();
   wait_for_previous_kernel();
 
   if (warp < kWarps) {
-    release_registers<40>();
-    Producer<kColumns> producer(args, ring);
-    for_own_tiles(args, [&](const QueryTile& tile) { producer.copy(tile); });
-    producer.finish();
+    release_registers<56>();
+    Producer<kTiling>(args).run();
   } else {
-    claim_registers<232>();
-    const int consumer = warp / kWarps - 1;
-    if (consumer == 1) pass_turn(consumer);
-    for_own_tiles(
-        args, [&](const QueryTile& tile) { consume(args, tile, warp - kWarps, ring, scratch); });
-    if (consumer == 0) wait_for_turn(consumer);  // Leaves no arrival behind.
+    claim_registers<kTiling.consumers == 2 ? 224 : 152>();
+    Consumer<kTiling>(args, warp - kWarps).run();
   }
 }
 
-void launch_warpgroups(const Plan& plan, const LaunchArgs& launch_args) {
-  const Arguments args(plan, launch_args);
-  launch_append(args, launch_args.stream);
-  if (args.sequences == 0) return;
-  const WarpgroupTiling tiling = WarpgroupTiling::for_head(args.op.head_size);
-  launch(tiling.columns == 64 ? warpgroup_kernel<64> : warpgroup_kernel<128>,
+template <size_t kIndex = 0>
+void launch_fitting(const TiledAttention& args, Stream stream) {
+  constexpr WarpgroupTiling kTiling = kWarpgroupTilings[kIndex];
+  if constexpr (kIndex + 1 < kWarpgroupTilings.size()) {
+    if (args.tile_columns != kTiling.columns || args.tile_rows != kTiling.rows()) {
+      return launch_fitting<kIndex + 1>(args, stream);
+    }
+  }
+  launch(warpgroup_kernel<kTiling>,
          {.grid = args.resident_blocks,
-          .threads = kThreads + kConsumerThreads,
-          .shared_bytes = tiling.shared_bytes()},
-         launch_args.stream, args);
+          .threads = kTiling.threads(),
+          .shared_bytes = kTiling.shared_bytes()},
+         stream, args);
 }
 
 }  // namespace
-}  // namespace attention
 
-std::vector<NamedLaunch> warpgroup_launches() {
-  return {{"cuda.attention.wgmma", attention::launch_warpgroups}};
+void launch_warpgroup_tiles(const TiledAttention& args, Stream stream) {
+  launch_fitting(args, stream);
 }
 
-}  // namespace nybble::cuda
+}  // namespace nybble::cuda::attention

@@ -26,13 +26,8 @@ namespace {
 constexpr int64_t kMapBlocksPerProcessor = 16;
 constexpr int kMostTeamThreads = 1024;
 constexpr int kFewestBlockThreads = 128;
+constexpr int64_t kManyRowsPerProcessor = 8;
 constexpr int64_t kMostVocabulary = int64_t{1} << 28;
-
-MapSizes map_over(const Problem& problem, int64_t rows, int64_t columns, int width = kOctet) {
-  const int64_t blocks = ceil_div(rows * ceil_div(columns, width), MapSizes::kThreads);
-  const int64_t most = kMapBlocksPerProcessor * problem.device.processors;
-  return {rows, columns, static_cast<int>(std::clamp<int64_t>(blocks, 1, most))};
-}
 
 template <class Sizes>
 Plan plan_map(const Problem& problem, const Sizes& sizes) {
@@ -124,17 +119,42 @@ PlanOrRejection plan_concat(const Problem& problem) {
               .parameter_bytes = {bytes.begin(), bytes.end()}};
 }
 
+// Whether neighbouring lanes can round a row of whole octets, block by block.
+bool rounds_in_blocks(Format format, float amax, int64_t columns, bool takes_mx) {
+  if (format == Format::fp32) return true;
+  if (format == Format::mxfp4 || format == Format::mxfp8) return takes_mx && columns % 32 == 0;
+  return amax > 0 && (format == Format::fp8 || (format == Format::nvfp4 && columns % 16 == 0));
+}
+
 PlanOrRejection plan_rms_norm(const Problem& problem) {
-  if (!is_plain_rms_norm(problem.node)) return Rejection{"does only plain RMS norms"};
   for (const int input : {RmsNormOp::kX, RmsNormOp::kResidual, RmsNormOp::kExtra}) {
     if (auto rejection = reject_unless_bf16(problem, input)) return *rejection;
   }
-  return plan_teams(problem, NormSizes{teams_for(problem.inputs[0], problem.device),
-                                       problem.node.as<RmsNormOp>().epsilon});
+  const auto op = problem.node.as<RmsNormOp>();
+  const Operand& x = problem.inputs[RmsNormOp::kX];
+  const int64_t octets = x.columns() / kOctet;
+  const bool fits_whole = x.columns() % kOctet == 0 && !problem.inputs[RmsNormOp::kExtra].present &&
+                          octets <= NormSizes::kWholeOctets * NormSizes::kMostWholeThreads;
+  const bool rounds = op.rounding.rounds() || op.input_format != Format::fp32;
+  if (rounds &&
+      !(fits_whole && rounds_in_blocks(op.input_format, op.input_amax, x.columns(), false) &&
+        rounds_in_blocks(op.rounding.format, op.rounding.amax, x.columns(), true))) {
+    return Rejection{"rounds only rows of whole blocks that fit its registers, with fixed scales"};
+  }
+  // Many rows go fastest with many loads in flight for each thread.
+  const bool many = x.rows() > kManyRowsPerProcessor * problem.device.processors;
+  NormSizes sizes{teams_for(x, problem.device), op, rounds || (fits_whole && many)};
+  if (sizes.whole) {
+    const auto fewest = static_cast<int>(
+        std::bit_ceil<uint64_t>(std::max<int64_t>(ceil_div(octets, NormSizes::kWholeOctets), 4)));
+    TeamSizes& teams = sizes.teams;
+    teams.team_threads = many ? fewest : std::min(teams.team_threads, NormSizes::kMostWholeThreads);
+    teams.block_threads = std::max(teams.team_threads, kFewestBlockThreads);
+  }
+  return plan_teams(problem, sizes);
 }
 
 PlanOrRejection plan_quantize(const Problem& problem) {
-  if (problem.node.as<QuantizeOp>().codes) return Rejection{"does not write codes"};
   const Operand& x = problem.inputs[0];
   return plan_teams(problem, QuantizeSizes{teams_for(problem.inputs[0], problem.device),
                                            problem.node.as<QuantizeOp>(), x.dtype});
@@ -172,6 +192,12 @@ PlanOrRejection plan_sample(const Problem& problem) {
 }
 
 }  // namespace
+
+MapSizes map_over(const Problem& problem, int64_t rows, int64_t columns, int width) {
+  const int64_t blocks = ceil_div(rows * ceil_div(columns, width), MapSizes::kThreads);
+  const int64_t most = kMapBlocksPerProcessor * problem.device.processors;
+  return {rows, columns, static_cast<int>(std::clamp<int64_t>(blocks, 1, most))};
+}
 
 // Few rows want the shortest chain of loads, and many want several blocks on each processor.
 TeamSizes teams_for(const Operand& x, const Device& device) {

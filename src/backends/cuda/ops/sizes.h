@@ -6,6 +6,7 @@
 
 #include "graph/ops/binary.h"
 #include "graph/ops/quantize.h"
+#include "graph/ops/rms_norm.h"
 #include "graph/ops/rope.h"
 #include "nybble/options.h"
 #include "nybble/tensor.h"
@@ -23,6 +24,8 @@ struct MapSizes {
   int64_t columns = 0;
   int blocks = 0;
 };
+
+MapSizes map_over(const Problem& problem, int64_t rows, int64_t columns, int width = kOctet);
 
 struct CastSizes {
   MapSizes map;
@@ -82,8 +85,12 @@ struct TeamSizes {
 TeamSizes teams_for(const Operand& x, const Device& device);
 
 struct NormSizes {
+  static constexpr int kWholeOctets = 4;
+  static constexpr int kMostWholeThreads = 256;
+
   TeamSizes teams;
-  float epsilon;
+  RmsNormOp op;
+  bool whole;  // A team holds its row in registers, up to kWholeOctets whole octets a thread.
 };
 
 struct QuantizeSizes {
