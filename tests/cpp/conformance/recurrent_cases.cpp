@@ -37,12 +37,12 @@ Scenario mixed_steps() {
           {.turns = {{3, 0, 0}, {17, 1, 1}}}};
 }
 
-void fill_batch(std::span<const Tensor> inputs, const Move& move, float mean) {
+void fill_batch(std::span<const Tensor> inputs, const Move& move) {
   const Tensor& x = inputs.front();
   const auto row_sequences = ints(inputs[inputs.size() - 3]);
   const auto spans = ints(inputs[inputs.size() - 2]);
   const auto slots = ints(inputs.back());
-  for (float& value : floats(x)) value += mean;
+  for (float& value : floats(x)) value += kInputMean;
   std::ranges::fill(floats(x).last(move.padding * x.shape[1]), NAN);
   std::ranges::fill(row_sequences, -1);
   int32_t row = 0;
@@ -63,7 +63,6 @@ struct Spec {
   bool rates_apart = false;
   float log_rate = -3;  // The default keeps a state alive for dozens of rows.
   Scenario scenario = mixed_steps();
-  bool centred = false;  // Inputs and filters have a mean of 0.
 };
 
 void add(Cases& cases, DType dtype, const Spec& spec) {
@@ -78,9 +77,8 @@ void add(Cases& cases, DType dtype, const Spec& spec) {
       rows += turn.rows;
       if (turn.rows > 0) test.state_units = std::max<int64_t>(test.state_units, turn.to + 1);
     }
-    test.steps.push_back({{rows, std::ssize(move.turns)}, [=](auto inputs) {
-                            fill_batch(inputs, move, spec.centred ? 0 : kInputMean);
-                          }});
+    test.steps.push_back(
+        {{rows, std::ssize(move.turns)}, [=](auto inputs) { fill_batch(inputs, move); }});
   }
 
   GraphBuilder b;
@@ -96,8 +94,7 @@ void add(Cases& cases, DType dtype, const Spec& spec) {
           b.input("row_sequences", DType::i32, {tokens}),
           b.input("spans", DType::i32, {sequences, {2}}),
           b.input("slots", DType::i32, {sequences, {2}})},
-         {vector("filters", int64_t{op.channels()} * kConvolutionTaps,
-                 spec.centred ? 0 : 1.0F / kConvolutionTaps),
+         {vector("filters", int64_t{op.channels()} * kConvolutionTaps, 1.0F / kConvolutionTaps),
           vector("filter_bias", op.channels(), 0, !spec.rates_apart),
           vector("step_bias", op.heads, 0), vector("log_rate", op.heads, spec.log_rate),
           vector("skip", op.heads, 1, !op.is_delta()), vector("gain", op.gain_size(), 1)});
@@ -134,10 +131,7 @@ void add_rule(Cases& cases, DType dtype, Rule rule) {
     decode.turns.push_back({1, i, i});
   }
   add(cases, dtype,
-      {.name = "many sequences",
-       .op = shape(2, 1, 16, 16),
-       .scenario = {ragged, decode, decode},
-       .centred = true});
+      {.name = "many sequences", .op = shape(2, 1, 16, 16), .scenario = {ragged, decode, decode}});
 }
 
 }  // namespace

@@ -57,14 +57,30 @@ NYBBLE_DEVICE void convolve(const Arguments& a, const Sequence& sequence, int ta
   }
 }
 
-NYBBLE_DEVICE void multiply_rows(const Tile<kKeys>& left, const Tile<kKeys>& right,
-                                 Products::Matrix& products) {
-  Square sums{};
+NYBBLE_DEVICE Square multiply_rows(const Tile<kKeys>& left, const Tile<kKeys>& right,
+                                   Square sums = {}) {
 #pragma unroll
   for (int first = 0; first < kKeys; first += kSide) {
     sums.add_product(rows_by_channels(left, first), rows_by_channels(right, first));
   }
-  sums.for_each([&](float sum, int row, int column) { products[row][column] = sum; });
+  return sums;
+}
+
+// A warp for each matrix. Early in a sequence, a result is a multiple of a single q . k, and the
+// norm magnifies its error as much as it has cancelled. So that product also takes the `rests`
+// that rounding to bf16 has left.
+NYBBLE_DEVICE void multiply_chunk(const GroupChunk& tiles, const GroupChunk& rests,
+                                  Products& products) {
+  const auto keep = [](Square sums, Products::Matrix& matrix) {
+    sums.for_each([&](float sum, int row, int column) { matrix[row][column] = sum; });
+  };
+  if (warp_index() == 0) {
+    const Square small =
+        multiply_rows(rests.queries, tiles.keys, multiply_rows(tiles.queries, rests.keys));
+    keep(multiply_rows(tiles.queries, tiles.keys, small), products.query_key);
+  }
+  if (warp_index() == 1) keep(multiply_rows(tiles.keys, tiles.keys), products.key_key);
+  if (warp_index() == 2) keep(multiply_rows(tiles.queries, tiles.queries), products.query_query);
 }
 
 // Half a warp works out one head, with a lane for each row j. `to` is null for a spare half.
@@ -127,6 +143,7 @@ NYBBLE_DEVICE int find_owner(const Arguments& a, int chunk) {
 __global__ __launch_bounds__(kPrepareThreads, 3) void prepare_kernel(const Arguments a,
                                                                      const Chunks chunks) {
   __shared__ GroupChunk tiles;
+  __shared__ GroupChunk rests;
   __shared__ Products products;
   wait_for_previous_kernel();
   const RecurrentOp& op = a.op;
@@ -145,6 +162,9 @@ __global__ __launch_bounds__(kPrepareThreads, 3) void prepare_kernel(const Argum
   GroupChunk& kept = chunks.groups[int64_t{chunk} * op.groups + group];
   store_column(thread < kKeys ? tiles.queries : tiles.keys, thread % kKeys, column);
   store_column(thread < kKeys ? kept.queries : kept.keys, thread % kKeys, column);
+#pragma unroll
+  for (float& x : column) x -= low_bf16(pack_bf16(x, 0));
+  store_column(thread < kKeys ? rests.queries : rests.keys, thread % kKeys, column);
 
   const int padded_size = a.slices() * kSliceValues;
 #pragma unroll 1
@@ -157,9 +177,7 @@ __global__ __launch_bounds__(kPrepareThreads, 3) void prepare_kernel(const Argum
   }
 
   __syncthreads();
-  if (warp_index() == 0) multiply_rows(tiles.queries, tiles.keys, products.query_key);
-  if (warp_index() == 1) multiply_rows(tiles.keys, tiles.keys, products.key_key);
-  if (warp_index() == 2) multiply_rows(tiles.queries, tiles.queries, products.query_query);
+  multiply_chunk(tiles, rests, products);
   __syncthreads();
 
   const int row = taken + thread % kChunkRows;
