@@ -6,6 +6,9 @@
 //   - calls let_next_kernel_start() at once,
 //   - touches nothing but weights before wait_for_previous_kernel(), and
 //   - makes that call in every thread block, so that finishing implies that all earlier work has.
+//
+// Decode's attention and recurrence also read their state and the batch's description early. Both
+// are settled by then, since the copy that brings each step's description waits for all before it.
 
 #include <cuda_runtime.h>
 

@@ -27,11 +27,21 @@ NYBBLE_DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// A barrier for all threads of a cluster, which also publishes their writes to each other.
-NYBBLE_DEVICE void synchronize_cluster() {
+// A barrier for all threads of a cluster, which also publishes their writes to each other. Work
+// between its two halves holds no other thread up.
+NYBBLE_DEVICE void arrive_in_cluster() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
 #endif
+}
+NYBBLE_DEVICE void wait_for_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+NYBBLE_DEVICE void synchronize_cluster() {
+  arrive_in_cluster();
+  wait_for_cluster();
 }
 
 // The same place in the shared memory of another block of the cluster.

@@ -5,6 +5,9 @@
 // block may be writing. So the norm, the rotation and the cache write need no launch of their own,
 // however many rows a sequence has. FP8 and latent caches are the exception: there, prefill's
 // append kernel runs first.
+//
+// At a short context the time is all latency. So a block finds its pages and starts to copy them
+// while the kernel before it still runs, and afterwards waits only for the step's own rows.
 
 #include <bit>
 
@@ -12,12 +15,14 @@
 #include "backends/cuda/attention/head_transform.cuh"
 #include "backends/cuda/families.h"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/matmul/hopper.cuh"
 
 namespace nybble::cuda {
 namespace attention {
 namespace {
 
 constexpr int kWarpKeys = kPage / kWarps;
+constexpr int kWarpHeads = kMmaRows / kWarps;
 constexpr int kPartialColumns = 4;
 
 constexpr int kMergeLoads = 5;  // In flight per thread.
@@ -195,41 +200,55 @@ __global__ __launch_bounds__(kThreads,
   extern __shared__ __align__(16) Bf16 shared[];
   const Tile<kColumns> queries{shared};
   const Tile<kColumns> stages = queries.from_row(kTiling.query_rows);
-  const int head_size = args.op.head_size;
   const bool appended = args.op.fp8_cache;
 
-  let_next_kernel_start();
   const Task task(args);
-  HeadTransform<kColumns> transform(args);
-  WarpSoftmax<kColumns, 1, kWarpKeys> softmax;
-  softmax.start(task.split == 0 && warp_index() == 0 ? args.sinks : nullptr,
-                [&](int index) { return task.head(index); });
-  wait_for_previous_kernel();
-
   const int sequence = args.row_sequences[task.row];
   const int position = args.positions[task.row];
-  queries.template fill_async<kMmaRows>(
-      appended ? args.output + args.output_offset(task.row, task.heads.begin)
-               : args.qkv + args.qkv_offset(task.row, task.heads.begin),
-      head_size, {0, task.heads.size()}, head_size);
-  commit_async_copies();
-
-  const RowKeys keys(
-      args, position,
-      sequence < 0 || appended ? RowKeys::kAllCached : task.row - args.spans[sequence].x);
+  HeadTransform<kColumns> transform(args);
+  const int earlier_rows = sequence < 0 ? 0 : task.row - args.spans[sequence].x;
+  const RowKeys keys(args, position, appended ? RowKeys::kAllCached : earlier_rows);
   const Stretches stretches = sequence < 0 ? Stretches{} : keys.dealt_to(task.split, args.splits);
   const RowSource source{args, task, sequence, position, keys};
   KeyRing<kColumns, kTiling.stages, RowSource> ring(stages, source, stretches);
+  // The stretches before this one hold nothing that this step writes.
+  const int settled = appended ? page_of(position - earlier_rows) : page_of(keys.first_fresh) + 1;
+  ring.prime(settled);
+#if __CUDA_ARCH__ >= 900
+  constexpr int kPrefetchedStretches = 4;
+  if (const int stretch = stretches.begin + threadIdx.x * stretches.step;
+      threadIdx.x < kPrefetchedStretches && stretch < min(stretches.end, settled)) {
+    prefetch_bulk_to_l2(args.cached(source.look_up(stretch), task.kv_head, false),
+                        2 * kPage * args.token_bytes());
+  }
+#endif
+  // Memory serves in order of arrival, so the next kernel's weights should queue behind these.
+  let_next_kernel_start();
 
   transform.turn_to(position);
-  ring.wait_for_earlier_copies();
-  // Two at a time, to hide each other's latency. A row past the last head is never written out.
-#pragma unroll 1
-  for (int head = 2 * warp_index(); head < task.heads.size() && !appended; head += 2 * kWarps) {
-    const auto even = transform.apply(transform.load(queries.row(head)), false);
-    const auto odd = transform.apply(transform.load(queries.row(head + 1)), false);
-    transform.store(even, queries.row(head));
-    transform.store(odd, queries.row(head + 1));
+  WarpSoftmax<kColumns, 1, kWarpKeys> softmax;
+  softmax.start(task.split == 0 && warp_index() == 0 ? args.sinks : nullptr,
+                [&](int index) { return task.head(index); });
+  for (int i = threadIdx.x; i < kMmaRows * queries.kRowElements / kChunk; i += kThreads) {
+    reinterpret_cast<uint4*>(queries.first)[i] = {};
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  typename HeadTransform<kColumns>::RawHead heads[kWarpHeads];
+#pragma unroll
+  for (int i = 0; i < kWarpHeads; ++i) {
+    heads[i] =
+        transform.load(args.qkv + args.qkv_offset(task.row, task.head(i * kWarps + warp_index())));
+  }
+  ring.prime();
+#pragma unroll
+  for (int i = 0; i < kWarpHeads; i += 2) {
+    if (i * kWarps >= task.heads.size()) break;
+    const auto even = transform.apply(heads[i], false);  // Two hide each other's latency.
+    const auto odd = transform.apply(heads[i + 1], false);
+    transform.store(even, queries.row(i * kWarps + warp_index()));
+    transform.store(odd, queries.row((i + 1) * kWarps + warp_index()));
   }
 
   const int first_key = warp_index() * kWarpKeys;
@@ -239,7 +258,7 @@ __global__ __launch_bounds__(kThreads,
     if (keys.is_fresh(stretch)) {
 #pragma unroll 1
       for (int token = tokens.begin + warp_index(); token < tokens.end; token += kWarps) {
-        transform.turn_to(keys.page(stretch) * kPage + token);
+        if (earlier_rows > 0) transform.turn_to(keys.page(stretch) * kPage + token);
         transform.store(transform.apply(transform.load(key_tile.row(token)), true),
                         key_tile.row(token));
       }
@@ -346,7 +365,8 @@ __global__ __launch_bounds__(kMostMergeThreads) void merge_kernel(
 }
 
 void launch_splits(void (*kernel)(Arguments), Tiling tiling, const Arguments& args, Stream stream) {
-  if (args.op.fp8_cache || args.op.keys_are_values) launch_append(args, true, stream);
+  if (args.op.fp8_cache || args.op.keys_are_values)
+    launch_append(args, args.op.keys_are_values, stream);
   launch(kernel,
          {.grid = dim3(args.op.kv_heads * args.group_tiles(), args.splits, args.rows),
           .threads = kThreads,

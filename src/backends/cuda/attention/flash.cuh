@@ -3,6 +3,8 @@
 // What decode and prefill share: tiles in shared memory, the ring that streams pages through them,
 // and a warp's running softmax on the tensor cores.
 
+#include <climits>
+
 #include "backends/cuda/attention/arguments.cuh"
 #include "backends/cuda/ops/rounding.cuh"
 
@@ -106,14 +108,14 @@ class KeyRing {
   NYBBLE_DEVICE KeyRing(Tile<kColumns> stages, const Source& source, Stretches stretches)
       : stages_(stages), source_(source), ahead_(stretches) {
     look_up();
-#pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) start(stage, stage % 2 == 1);
   }
 
-  // Waits for the copies that were committed before the ring was made.
-  NYBBLE_DEVICE void wait_for_earlier_copies() const {
-    wait_for_async_copies<kStages - 1>();
-    __syncthreads();
+  // Starts the first copies, but none of the stretches from `limit` on. A last call must have no
+  // limit.
+  NYBBLE_DEVICE void prime(int limit = INT_MAX) {
+#pragma unroll 1
+    for (; primed_ < kStages - 1 && ahead_.begin < limit; ++primed_)
+      start(primed_, primed_ % 2 == 1);
   }
 
   // To be called in turn. Each call refills the stage that the one before it gave.
@@ -150,6 +152,7 @@ class KeyRing {
   const Source& source_;
   Stretches ahead_;  // Those that are not yet wholly on their way.
   int page_id_ = 0;
+  int primed_ = 0;
   uint32_t taken_ = 0;
 };
 

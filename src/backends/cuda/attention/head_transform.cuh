@@ -41,17 +41,33 @@ class HeadTransform {
     }
   }
 
-  NYBBLE_DEVICE Head load(const Bf16* from) const {
-    Head head{};
+  // Loaded but not yet looked at, so that other work can start meanwhile.
+  struct RawHead {
+    Bf16 pairs[kPairs][2];
+  };
+
+  NYBBLE_DEVICE RawHead load(const Bf16* from) const {
+    RawHead head{};
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       if (!exists(i)) continue;
-      head.pairs[i] = {decode_bf16(from[columns_[i].x]), decode_bf16(from[columns_[i].y])};
+      head.pairs[i][0] = from[columns_[i].x];
+      head.pairs[i][1] = from[columns_[i].y];
     }
     return head;
   }
 
-  NYBBLE_DEVICE Head apply(Head head, bool is_key) const {
+  NYBBLE_DEVICE static Head widen(const RawHead& raw) {
+    Head head;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      head.pairs[i] = {decode_bf16(raw.pairs[i][0]), decode_bf16(raw.pairs[i][1])};
+    }
+    return head;
+  }
+
+  NYBBLE_DEVICE Head apply(const RawHead& raw, bool is_key) const {
+    Head head = widen(raw);
     float squares = 0;
 #pragma unroll
     for (const float2 x : head.pairs) squares += x.x * x.x + x.y * x.y;

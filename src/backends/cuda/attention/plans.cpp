@@ -108,9 +108,11 @@ PlanOrRejection plan_splits(const Problem& problem) {
 
 // Chooses the tiles, and gives the time that a processor takes for one page of one tile.
 template <bool kWarpgroups>
-std::variant<double, Rejection> fit_tiles(TiledAttention& tiled, const Device& device) {
+std::variant<double, Rejection> fit_tiles(TiledAttention& tiled, const Device& device,
+                                          bool masked = false) {
   if (kWarpgroups) {
     if (device.architecture != 90) return Rejection{"needs wgmma (sm_90)"};
+    if (masked) return Rejection{"takes no mask"};
     const WarpgroupTiling tiling = *std::ranges::lower_bound(kWarpgroupTilings, tiled.op.head_size,
                                                              {}, &WarpgroupTiling::columns);
     if (auto rejection = reject_unless_fits(tiling.shared_bytes(), device)) return *rejection;
@@ -119,7 +121,9 @@ std::variant<double, Rejection> fit_tiles(TiledAttention& tiled, const Device& d
     tiled.resident_blocks = std::min(device.processors, tiled.tiles());
     return kWarpgroupMicrosecondsPerPage;
   }
-  tiled.tile_columns = *std::ranges::lower_bound(kTileColumns, tiled.op.head_size);
+  tiled.tile_columns = *std::ranges::find_if(kTileColumns, [&](int columns) {
+    return columns >= tiled.op.head_size && (!masked || takes_mask(columns));
+  });
   tiled.tile_rows = prefill_tiling(tiled.tile_columns).query_rows;
   return kPrefillMicrosecondsPerPage;
 }
@@ -179,7 +183,6 @@ PlanOrRejection plan_dense(const Problem& problem) {
     return Rejection{"rounds only to FP8, or to NVFP4 in whole blocks of a head, with an amax"};
   }
   const Operand& mask = problem.inputs[Op::kMask];
-  if (kWarpgroups && mask.present) return Rejection{"takes no mask"};
   const Operand& queries = problem.inputs[Op::kQueries];
   const Operand& keys = problem.inputs[Op::kKeys];
   const Operand& bounds = problem.inputs[Op::kBounds];
@@ -211,7 +214,7 @@ PlanOrRejection plan_dense(const Problem& problem) {
                    .key_columns = static_cast<int>(keys.columns()),
                    .value_columns = static_cast<int>(problem.inputs[Op::kValues].columns()),
                    .table_stride = broadcast_stride(problem.inputs[Op::kCos], 0)};
-  const auto page_microseconds = fit_tiles<kWarpgroups>(sizes.tiled, problem.device);
+  const auto page_microseconds = fit_tiles<kWarpgroups>(sizes.tiled, problem.device, mask.present);
   if (const auto* rejection = std::get_if<Rejection>(&page_microseconds)) return *rejection;
   const double pages = 1 + 1.0 * sizes.tiled.entry_keys / sizes.tiled.entry_sequences / kPage;
   Plan plan =

@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kThreads, 1) void append_kernel(const __grid_consta
   const int all_heads = op.heads + op.cached_heads();
   for (int first = first_head + blockIdx.y * kBlockHeads + warp_index(); first < all_heads;
        first += gridDim.y * kBlockHeads) {
-    typename HeadTransform<kColumns>::Head heads[kWarpHeads];
+    typename HeadTransform<kColumns>::RawHead heads[kWarpHeads];
 #pragma unroll
     for (int i = 0; i < kWarpHeads; ++i) {
       const int head = min(first + i * kWarps, all_heads - 1);
@@ -51,13 +51,14 @@ __global__ __launch_bounds__(kThreads, 1) void append_kernel(const __grid_consta
       const bool is_query = head < op.heads;
       const bool is_value = head >= op.heads + op.kv_heads;
       const int kv_head = head - op.heads - (is_value ? op.kv_heads : 0);
-      if (!is_value) heads[i] = transform.apply(heads[i], !is_query);
+      const auto ready =
+          is_value ? transform.widen(heads[i]) : transform.apply(heads[i], !is_query);
       uint8_t* slot = cached + args.cache_offset(0, kv_head, is_value);
       if (op.fp8_cache && !is_query) {
-        transform.store_codes(heads[i], is_value ? op.value_scale : op.key_scale, slot);
+        transform.store_codes(ready, is_value ? op.value_scale : op.key_scale, slot);
       } else {
-        transform.store(heads[i], is_query ? args.output + args.output_offset(row, head)
-                                           : reinterpret_cast<Bf16*>(slot));
+        transform.store(ready, is_query ? args.output + args.output_offset(row, head)
+                                        : reinterpret_cast<Bf16*>(slot));
       }
     }
   }

@@ -41,6 +41,9 @@ constexpr Tiling prefill_tiling(int columns) {
   return {columns, kWarps * kMmaRows * (columns > 128 ? 1 : 2), 2};
 }
 
+// At 128 columns, no register is left for adding a mask.
+constexpr bool takes_mask(int columns) { return columns != 128; }
+
 // One stage, which serves both products. A second block on the processor hides its latency.
 constexpr Tiling latent_tiling(int columns) { return {columns, kMmaRows, 1}; }
 

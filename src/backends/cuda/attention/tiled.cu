@@ -12,15 +12,14 @@ namespace {
 struct TileKeys {
   const TiledAttention& args;
   const QueryTile& tile;
-  Range seen;
 
-  NYBBLE_DEVICE int look_up(int page) const { return args.page_number(tile, page, seen); }
+  NYBBLE_DEVICE int look_up(int page) const { return args.page_number(tile, page); }
 
   template <int kColumns>
   NYBBLE_DEVICE void fill(Tile<kColumns> stage, int page, int number, bool values) const {
     const KeyArray& array = values ? args.values : args.keys;
     stage.fill_page_async(args.op, array.page(number, tile.kv_head), array.token_bytes,
-                          within_page(seen, page));
+                          within_page(tile.seen_by_any, page));
   }
 };
 
@@ -105,11 +104,11 @@ __global__ __launch_bounds__(kThreads,
         query < tile.queries.size(), args.op.head_size);
   }
 
-  const Range seen_by_all = args.seen_by_all(tile);
-  const TileKeys source{args, tile, args.seen_by_any(tile)};
-  const Range pages = pages_of(source.seen);
+  const TileKeys source{args, tile};
+  const Range pages = tile.pages();
   KeyRing<kColumns, kTiling.stages, TileKeys> ring(queries.from_row(kRows), source,
                                                    {pages.begin, pages.end});
+  ring.prime();
 
   const int first_query = warp_index() * kWarpRows;
   if (first_query >= tile.queries.size()) {  // This warp has no queries, and only helps to copy.
@@ -124,9 +123,9 @@ __global__ __launch_bounds__(kThreads,
   for (int page = pages.begin; page < pages.end; ++page) {
     typename Softmax::Scores scores = {};
     softmax.multiply(scores, queries.from_row(first_query), ring.keys());
-    const bool has_mask = args.mask.first != nullptr;
+    const bool has_mask = takes_mask(kColumns) && args.mask.first != nullptr;
     if (has_mask) add_mask<Softmax>(args, tile, first_query, page, scores);
-    if (within_page(seen_by_all, page).size() < kPage) {
+    if (within_page(tile.seen_by_all, page).size() < kPage) {
       softmax.hide_unseen(scores, page * kPage,
                           [&](int row) { return args.seen_by(tile, first_query + row); });
     }

@@ -45,6 +45,13 @@ struct QueryTile {
   int index = 0;  // The sequence's.
   int kv_head = 0;
   Range queries;  // Empty for a slot without a tile.
+  Range seen_by_any;
+  Range seen_by_all;
+
+  // Those with its keys; at least one.
+  constexpr Range pages() const {
+    return {page_of(seen_by_any.begin), page_of(std::max(seen_by_any.end - 1, 0)) + 1};
+  }
 };
 
 struct TiledAttention {
@@ -116,10 +123,15 @@ struct TiledAttention {
   constexpr QueryTile tile_in(int index, int tile) const {
     const Sequence own = sequence(index);
     const int first = (slot_of(tile) - slots_of(index, own.rows).begin) * tile_rows;
-    return {own,
-            index,
-            tile % op.kv_heads,
-            {first, std::min(first + tile_rows, own.rows.size() * group())}};
+    QueryTile made{own,
+                   index,
+                   tile % op.kv_heads,
+                   {first, std::min(first + tile_rows, own.rows.size() * group())}};
+    const Range earliest = seen_by(made, 0);
+    const Range latest = seen_by(made, made.queries.size() - 1);
+    made.seen_by_any = {earliest.begin, latest.end};
+    made.seen_by_all = {latest.begin, earliest.end};
+    return made;
   }
 
   // Of a tile's query number `query`.
@@ -139,24 +151,12 @@ struct TiledAttention {
             causal ? std::min(position + 1, tile.sequence.keys) : tile.sequence.keys};
   }
 
-  constexpr Range seen_by_any(const QueryTile& tile) const {
-    return {seen_by(tile, 0).begin, seen_by(tile, tile.queries.size() - 1).end};
-  }
-  constexpr Range seen_by_all(const QueryTile& tile) const {
-    return {seen_by(tile, tile.queries.size() - 1).begin, seen_by(tile, 0).end};
-  }
-
-  // What KeyArray finds a page by. A page past the keys `seen` may give any other.
-  constexpr int page_number(const QueryTile& tile, int page, Range seen) const {
+  // What KeyArray finds a page by. One past the tile's last may give any other.
+  constexpr int page_number(const QueryTile& tile, int page) const {
     if (page_table == nullptr) return tile.sequence.first_key_row + page * kPage;
-    return page_table[int64_t{tile.index} * table_pages + std::min(page, page_of(seen.end - 1))];
+    return page_table[int64_t{tile.index} * table_pages + std::min(page, tile.pages().end - 1)];
   }
 };
-
-// The pages that hold these keys; at least one.
-constexpr Range pages_of(Range keys) {
-  return {page_of(keys.begin), page_of(std::max(keys.end - 1, 0)) + 1};
-}
 
 // What the dense op's plans hand to their launches.
 struct DenseSizes {

@@ -26,12 +26,6 @@ NYBBLE_DEVICE constexpr uint32_t swizzled(int rows, int row, int column) {
          (column % kSlabColumns / kChunk ^ row % 8) * 16;
 }
 
-struct OpenTile {
-  QueryTile tile;
-  Range keys;  // From the start of a page. Empty if no tile is left.
-  Range seen_by_all;
-};
-
 template <WarpgroupTiling kTiling>
 struct Shared {
   std::byte buffers[2][kTiling.buffer_bytes()];
@@ -40,7 +34,7 @@ struct Shared {
   uint64_t empty[kTiling.stages];
   uint64_t queries_ready[2];
   uint64_t results_ready[2];
-  OpenTile open[2];
+  QueryTile open[2];  // Without queries if no tile is left.
   int ticket;
 };
 
@@ -98,7 +92,6 @@ class Producer {
 
   // Starts to copy the queries of the next tile, or tells the consumers that none is left.
   NYBBLE_DEVICE bool open_tile(int buffer) {
-    OpenTile& open = memory().open[buffer];
     synchronize(kProducerBarrier, kThreads);
     if (warp_index() == 0) {
       QueryTile tile;
@@ -107,16 +100,11 @@ class Producer {
         tile = find_tile(args_, ticket);
         if (tile.queries.size() > 0) break;
       }
-      open = {tile};
-      if (tile.queries.size() > 0) {
-        const Range pages = pages_of(args_.seen_by_any(tile));
-        open.keys = {pages.begin * kPage, pages.end * kPage};
-        open.seen_by_all = args_.seen_by_all(tile);
-      }
+      memory().open[buffer] = tile;
       arrive_as_warp(memory().queries_ready[buffer]);
     }
     synchronize(kProducerBarrier, kThreads);
-    const QueryTile& tile = open.tile;
+    const QueryTile& tile = memory().open[buffer];
 #pragma unroll 1
     for (int row = 0; row < kTiling.rows(); row += kCopyRows) {
       const int query = row + own_row();
@@ -131,7 +119,7 @@ class Producer {
 
   NYBBLE_DEVICE void write_results(int count) const {
     wait_for_phase(shared_address(&memory().results_ready[count % 2]), count / 2 % 2);
-    const QueryTile& tile = memory().open[count % 2].tile;
+    const QueryTile& tile = memory().open[count % 2];
 #pragma unroll 1
     for (int query = own_row(); query < tile.queries.size(); query += kCopyRows) {
       const int64_t offset = args_.offset(tile, query, args_.op.heads * args_.op.head_size);
@@ -145,16 +133,16 @@ class Producer {
   }
 
   // The draw comes late, so that the block which will be free first gets the longest tile left.
-  NYBBLE_DEVICE void copy_keys_and_values(const OpenTile& open) {
-    const Range seen = args_.seen_by_any(open.tile);
+  NYBBLE_DEVICE void copy_keys_and_values(const QueryTile& tile) {
+    const Range seen = tile.seen_by_any;
     int ticket = 0;
 #pragma unroll 1
-    for (int key = open.keys.begin; key < open.keys.end; key += kTiling.keys) {
-      if (key + kTiling.keys >= open.keys.end) ticket = draw();
+    for (int key = tile.pages().begin * kPage; key < std::max(seen.end, 1); key += kTiling.keys) {
+      if (key + kTiling.keys >= seen.end) ticket = draw();
       int numbers[kTiling.keys / kPage];
 #pragma unroll
       for (int i = 0; i < kTiling.keys / kPage; ++i) {
-        numbers[i] = args_.page_number(open.tile, page_of(key) + i, seen);
+        numbers[i] = args_.page_number(tile, page_of(key) + i);
       }
       const Range present{seen.begin - key - own_row(), seen.end - key - own_row()};
 #pragma unroll 1
@@ -162,14 +150,14 @@ class Producer {
         const KeyArray& array = half == 0 ? args_.keys : args_.values;
         wait_for_phase(shared_address(&memory().empty[ring_.stage]), ring_.parity ^ 1);
         if (args_.op.fp8_cache) {
-          copy_stage<uint8_t>(array, numbers, open.tile.kv_head, present);
+          copy_stage<uint8_t>(array, numbers, tile.kv_head, present);
           // Codes are widened one stage late, so that the wait for them overlaps these copies.
           commit_async_copies();
           wait_for_async_copies<1>();
           widen_pending();
           pending_ = ring_.stage;
         } else {
-          copy_stage<Bf16>(array, numbers, open.tile.kv_head, present);
+          copy_stage<Bf16>(array, numbers, tile.kv_head, present);
           arrive_after_async_copies(shared_address(&memory().full[ring_.stage]));
         }
         ring_.advance(kTiling.stages);
@@ -287,7 +275,7 @@ class Consumer {
   NYBBLE_DEVICE static Shared<kTiling>& memory() { return shared<kTiling>(); }
   NYBBLE_DEVICE int index() const { return warp_ / kWarps; }
   NYBBLE_DEVICE int query(int row) const { return warp_ * kMmaRows + row; }
-  NYBBLE_DEVICE const OpenTile& open() const { return memory().open[count_ % 2]; }
+  NYBBLE_DEVICE const QueryTile& open() const { return memory().open[count_ % 2]; }
 
   NYBBLE_DEVICE void wait_for_turn() const {
     fence_async_proxy();
@@ -301,9 +289,9 @@ class Consumer {
 
   NYBBLE_DEVICE bool enter_tile() {
     wait_for_phase(shared_address(&memory().queries_ready[count_ % 2]), count_ / 2 % 2);
-    keys_ = {held(open().keys.begin), held(open().keys.end)};
+    keys_ = {held(open().pages().begin * kPage), held(open().seen_by_any.end)};
     unmasked_ = {held(open().seen_by_all.begin), held(open().seen_by_all.end) - kTiling.keys + 1};
-    return keys_.size() > 0;
+    return held(open().queries.size()) > 0;
   }
 
   NYBBLE_DEVICE int take_stage() {
@@ -314,7 +302,7 @@ class Consumer {
   }
 
   NYBBLE_DEVICE void restart_softmax() {
-    softmax_.start(args_.sinks, [&](int row) { return args_.head(open().tile, query(row)); });
+    softmax_.start(args_.sinks, [&](int row) { return args_.head(open(), query(row)); });
   }
 
   NYBBLE_DEVICE void multiply_keys(int stage) {
@@ -355,7 +343,7 @@ class Consumer {
     arrive_as_warp(memory().empty[key_stage]);
     if (!unmasked_.contains(keys_.begin)) {
       softmax_.hide_unseen(scores_, keys_.begin,
-                           [&](int row) { return args_.seen_by(open().tile, query(row)); });
+                           [&](int row) { return args_.seen_by(open(), query(row)); });
     }
     const auto shrinks = softmax_.exponentiate(scores_, bits_per_score(args_.op));
     pin(scores_[0]);
@@ -405,9 +393,14 @@ class Consumer {
   typename Softmax::Weights weights_;
 };
 
-template <WarpgroupTiling kTiling>
-__global__ __launch_bounds__(kTiling.threads(),
+// nvcc cannot launch a kernel whose template argument is a struct.
+template <size_t kIndex>
+constexpr WarpgroupTiling kTilingAt = kWarpgroupTilings[kIndex];
+
+template <size_t kIndex>
+__global__ __launch_bounds__(kTilingAt<kIndex>.threads(),
                              1) void warpgroup_kernel(const __grid_constant__ TiledAttention args) {
+  constexpr WarpgroupTiling kTiling = kTilingAt<kIndex>;
   constexpr int kConsumerWarps = kTiling.consumers * kWarps;
   Shared<kTiling>& memory = shared<kTiling>();
   const int warp = held(warp_index());
@@ -441,7 +434,7 @@ void launch_fitting(const TiledAttention& args, Stream stream) {
       return launch_fitting<kIndex + 1>(args, stream);
     }
   }
-  launch(warpgroup_kernel<kTiling>,
+  launch(warpgroup_kernel<kIndex>,
          {.grid = args.resident_blocks,
           .threads = kTiling.threads(),
           .shared_bytes = kTiling.shared_bytes()},

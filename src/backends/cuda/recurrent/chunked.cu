@@ -59,7 +59,7 @@ NYBBLE_DEVICE void convolve(const Arguments& a, const Sequence& sequence, int ta
 
 NYBBLE_DEVICE Square multiply_rows(const Tile<kKeys>& left, const Tile<kKeys>& right,
                                    Square sums = {}) {
-#pragma unroll
+#pragma unroll 2
   for (int first = 0; first < kKeys; first += kSide) {
     sums.add_product(rows_by_channels(left, first), rows_by_channels(right, first));
   }

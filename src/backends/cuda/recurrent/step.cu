@@ -3,7 +3,8 @@
 //
 // A cluster takes one group of heads, because those share their keys and, in Mamba-2, their norm.
 // It works through every gridDim.y-th sequence, while the next one's state is on its way to the L2
-// cache. Thread i of a block looks after element i of the query and key, and value i.
+// cache. The first state is read while the kernel before this one still runs. Thread i of a block
+// looks after element i of the query and key, and value i.
 
 #include "backends/cuda/families.h"
 #include "backends/cuda/launch.cuh"
@@ -132,8 +133,9 @@ NYBBLE_DEVICE void find_norm_factors(const RecurrentOp& op, const float* squares
 template <int kValues>
 __global__ __launch_bounds__(kStepThreads,
                              kStepBlocksPerProcessor) void step_kernel(const Arguments a) {
+  // Ahead of the norm, where latency counts and there are registers to spare.
+  constexpr bool kStoresEarly = kValues == kNarrowValues;
   __shared__ Shared shared;
-  let_next_kernel_start();
   const RecurrentOp& op = a.op;
   const int thread = threadIdx.x;
   const int group = blockIdx.x / a.cluster_blocks;
@@ -163,9 +165,7 @@ __global__ __launch_bounds__(kStepThreads,
       value_channel.prefetch_history(a, sequence, lane_index());
     }
   };
-  prefetch(blockIdx.y);   // The slot's number may still be stale, which costs only a useless hint.
   synchronize_cluster();  // A block's shared memory may be written only once it runs.
-  wait_for_previous_kernel();
 
   int parity = 0;
   for (int index = blockIdx.y; index < a.sequences; index += gridDim.y) {
@@ -176,8 +176,12 @@ __global__ __launch_bounds__(kStepThreads,
     if (sequence.from != nullptr) states.load(sequence.from + first_state, values, op.key_size);
     key_channel.start(a, sequence);
     value_channel.start(a, sequence);
+    // Memory serves in order of arrival, so the next kernel's weights should queue behind the
+    // state.
+    let_next_kernel_start();
+    wait_for_previous_kernel();
 #pragma unroll 1
-    for (int row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+    for (int row = sequence.first_row, left = sequence.rows; left > 0; ++row, --left) {
       const uint16_t key_input = *key_channel.input(a, row);
       const uint16_t value_input = *value_channel.input(a, row);
       const uint16_t z = a.row_of_x(row)[value];
@@ -195,7 +199,9 @@ __global__ __launch_bounds__(kStepThreads,
       for (int block = 0; block < a.cluster_blocks && has_value; ++block) {
         *in_cluster_block(squares + first_in_group + thread, block) = gated.square;
       }
-      synchronize_cluster();
+      arrive_in_cluster();
+      if (kStoresEarly && left == 1) states.store(sequence.to + first_state, values, op.key_size);
+      wait_for_cluster();
       find_norm_factors(op, squares, first_in_group, values, shared.norm_factors);
       __syncthreads();
       if (has_value) {
@@ -203,12 +209,13 @@ __global__ __launch_bounds__(kStepThreads,
             encode_bf16(gated.value * shared.norm_factors[run] * gain);
       }
     }
-    states.store(sequence.to + first_state, values, op.key_size);
+    if (!kStoresEarly) states.store(sequence.to + first_state, values, op.key_size);
     value_channel.keep(a, sequence);
     // Every block of the cluster read this history before the first row's barrier.
     if (first_in_group == 0) key_channel.keep(a, sequence);
   }
 
+  wait_for_previous_kernel();
   for (int row = blockIdx.y; row < a.rows && has_value; row += gridDim.y) {
     if (a.row_sequences[row] < 0) a.output[int64_t{row} * op.values() + value] = 0;
   }
