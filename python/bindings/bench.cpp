@@ -130,7 +130,8 @@ void bind_bench(nb::module_& module) {
 
   nb::enum_<bench::AttentionPhase>(module, "AttentionPhase")
       .value("prefill", bench::AttentionPhase::prefill)
-      .value("decode", bench::AttentionPhase::decode);
+      .value("decode", bench::AttentionPhase::decode)
+      .value("encode", bench::AttentionPhase::encode);
   module.def("bench_attention", &run_attention);
 
   module.def("bench_model", &run_model, "folder"_a, "options"_a, "progress"_a, "context"_a,

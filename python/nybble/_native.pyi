@@ -223,6 +223,7 @@ def router_logits(tokens: int, experts: int, top_k: int, skewed: bool, seed: int
 class AttentionPhase(enum.Enum):
     prefill = 0
     decode = 1
+    encode = 2
 
 def bench_attention(
     phase: AttentionPhase,

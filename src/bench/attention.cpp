@@ -12,6 +12,7 @@
 #include "bench/statistics.h"
 #include "core/error.h"
 #include "graph/builder.h"
+#include "graph/ops/dense_attention.h"
 #include "runtime/executor.h"
 #include "runtime/timing.h"
 
@@ -50,7 +51,20 @@ void check(const AttentionCase& test) {
           test.tokens);
 }
 
-Graph build_graph(const AttentionCase& test, DType dtype, int layers) {
+Graph build_encoder(const AttentionCase& test, DType dtype, int layers) {
+  GraphBuilder b;
+  const ValueId qkv = b.input("qkv", dtype, {{test.sequences}, {test.tokens}, {qkv_columns(test)}});
+  const DenseAttentionOp op{.heads = test.heads,
+                            .kv_heads = test.kv_heads,
+                            .head_size = test.head_size,
+                            .key_column = test.heads * test.head_size,
+                            .value_column = (test.heads + test.kv_heads) * test.head_size,
+                            .scale = op_of(test).scale};
+  for (int layer = 0; layer < layers; ++layer) b.output(b.node(op, {qkv, qkv, qkv}).front());
+  return b.finish();
+}
+
+Graph build_decoder(const AttentionCase& test, DType dtype, int layers) {
   GraphBuilder b;
   const Dim rows = b.symbol("rows");
   const Dim sequences = b.symbol("sequences");
@@ -147,8 +161,9 @@ AttentionResult run_attention(const AttentionCase& test, const Context& context,
   const Device& device = backend->device();
   const DType dtype = device.kind == DeviceKind::cuda ? DType::bf16 : DType::f32;
   const bool decodes = test.phase == AttentionPhase::decode;
+  const bool encodes = test.phase == AttentionPhase::encode;
   const int32_t rows = decodes ? 1 : test.tokens;
-  const double seen = decodes ? test.tokens : (test.tokens + 1) / 2.0;
+  const double seen = decodes || encodes ? test.tokens : (test.tokens + 1) / 2.0;
 
   AttentionResult result;
   result.flops = 4.0 * test.sequences * rows * seen * test.heads * test.head_size;
@@ -160,7 +175,7 @@ AttentionResult run_attention(const AttentionCase& test, const Context& context,
   result.replays =
       static_cast<int>(std::clamp(kSecondsPerTiming / (seconds * result.layers), 3.0, 21.0));
 
-  Executor executor({build_graph(test, dtype, result.layers),
+  Executor executor({(encodes ? build_encoder : build_decoder)(test, dtype, result.layers),
                      device,
                      kernels_for(device.kind),
                      {.filter = kernels}},
@@ -169,10 +184,13 @@ AttentionResult run_attention(const AttentionCase& test, const Context& context,
   if (decodes) fill_caches(test, context, dtype, result.layers, executor);
 
   Steps steps(test, context, dtype, result.layers, rows);
-  const Schedule schedule = executor.compiled().schedule(steps.sizes());
+  const Sizes sizes = encodes ? Sizes{} : steps.sizes();
+  Addresses addresses = steps.from_position(test.tokens - rows);
+  addresses.inputs.resize(executor.graph().inputs.size());
+  const Schedule schedule = executor.compiled().schedule(sizes);
   result.kernel = schedule.choices.back().kernel->name;
   result.plan = schedule.choices.back().plan.summary;
-  const auto recording = executor.record(steps.sizes(), steps.from_position(test.tokens - rows));
+  const auto recording = executor.record(sizes, addresses);
   result.microseconds =
       1e6 * median(time_replays(*recording, *backend, result.replays)) / result.layers;
   result.qkv = steps.qkv();

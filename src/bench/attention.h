@@ -14,6 +14,7 @@ namespace nybble::bench {
 enum class AttentionPhase : uint8_t {
   prefill,  // Every token of each sequence, causally.
   decode,   // The last token of each.
+  encode,   // Every token sees all of its sequence, and nothing is cached.
 };
 
 struct AttentionCase {

@@ -31,6 +31,9 @@ def bench_attention(
     ] = None,
     prefill: Annotated[str | None, typer.Option(help="Prompt lengths, with commas.")] = None,
     decode: Annotated[str | None, typer.Option(help="Context lengths, with commas.")] = None,
+    encode: Annotated[
+        str | None, typer.Option(help="Lengths without a cache or a mask, as in an encoder.")
+    ] = None,
     batch: Annotated[
         int, typer.Option(min=1, max=arguments.LARGEST_COUNT, help="Sequences in a step.")
     ] = 1,
@@ -45,7 +48,7 @@ def bench_attention(
     """Time an attention layer on random rows."""
     shapes = [_parse_shape(name) for name in names or ["32x8x128"]]
     options = program_options("auto", threads, kernel_options(kernel, exclude_kernel, False))
-    asked = {"prefill": prefill, "decode": decode}
+    asked = {"prefill": prefill, "decode": decode, "encode": encode}
     lengths = {phase: counts_of(f"--{phase}", text) for phase, text in asked.items() if text}
     # A timing cannot be interrupted from Python, and there is nothing to clean up.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

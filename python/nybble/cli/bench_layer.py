@@ -66,7 +66,15 @@ def bench_moe(
         raise Error(f"--routing: expected uniform or skewed, found '{routing}'")
     kernels = kernel_options(kernel, exclude_kernel, log_kernels, moe_overlap, target)
     _Run(
-        device, threads or 0, activations, kernels, counts_of("--tokens", tokens), routings, peers, plot, as_json
+        device,
+        threads or 0,
+        activations,
+        kernels,
+        counts_of("--tokens", tokens),
+        routings,
+        peers,
+        plot,
+        as_json,
     ).measure({name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]}, formats)
 
 
@@ -98,7 +106,15 @@ def bench_linear(
         found |= shapes.find_linear_shapes(name)
     kernels = kernel_options(kernel, exclude_kernel, log_kernels, target=target)
     _Run(
-        device, threads or 0, activations, kernels, counts_of("--tokens", tokens), [None], peers, plot, as_json
+        device,
+        threads or 0,
+        activations,
+        kernels,
+        counts_of("--tokens", tokens),
+        [None],
+        peers,
+        plot,
+        as_json,
     ).measure(found, formats)
 
 
