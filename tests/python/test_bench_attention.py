@@ -1,4 +1,5 @@
 import pytest
+
 from fixtures.command import error_of, report_of
 
 
