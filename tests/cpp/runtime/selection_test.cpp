@@ -97,7 +97,7 @@ TEST(Activations, ResolveByDeviceOrAreRefusedByName) {
   EXPECT_EQ(resolved(DeviceKind::cpu, {.language_model = true}), int8);
   EXPECT_EQ(resolved(DeviceKind::cuda, {.language_model = true}), full);
   EXPECT_EQ(resolved(DeviceKind::cpu, {.activations = checkpoint}), full);
-  EXPECT_REFUSED(resolved(DeviceKind::cuda, {.activations = int8}), "'int8'", "cuda");
+  EXPECT_EQ(resolved(DeviceKind::cuda, {.activations = int8}), int8);
   EXPECT_REFUSED(resolved(DeviceKind::cpu, {.activations = fp8}), "'fp8'");
 }
 

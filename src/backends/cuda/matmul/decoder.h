@@ -28,6 +28,7 @@ struct Decoder {
   static constexpr Mma kMma = Codes::kMma;
   static constexpr int kCodeBytes = kPanelRows * kChunkSlots * Codes::kBits / 8;
   static constexpr int kStepWords = Codes::kBits / 4;
+  static constexpr bool kFourBits = Codes::kBits == 4 * slot_columns(kMma);
   static constexpr bool kScalesSums = std::is_same_v<Scales<Codes>, SumScales<Codes>>;
 
   Scales<Codes> scales;

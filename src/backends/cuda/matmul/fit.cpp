@@ -18,8 +18,10 @@ constexpr double kProcessorBytesPer = 8e4;  // What one multiprocessor can take 
 constexpr double kCacheBytesPer = 6e6;
 constexpr double kRingTurn = 0.8;  // What it takes to refill a whole ring.
 
-constexpr int kPrefetchBytes = 16 << 20;                  // Well within the L2 cache.
-constexpr int kBlockReserve = kStreamStaticBytes + 1024;  // What a block holds beyond its own.
+constexpr double kNarrowing = 0.4;  // Of 4,096 staged activations.
+
+constexpr int kPrefetchBytes = 24 << 20;  // Within the L2 cache.
+constexpr int kDriverBytes = 1024;        // Of shared memory, in each block.
 
 double stream_chunk_microseconds(int tokens) { return tokens > 8 ? 0.024 : 0.0175; }
 double tile_chunk_microseconds(int tokens) { return 0.3 + 0.0032 * tokens; }
@@ -47,16 +49,36 @@ int stream_stage_bytes(const Product& product) {
   return kStreamWarps * product.stage_chunks * product.weights.chunk_bytes;
 }
 
-// Adds a stage if it fits, and keeps a second block of the same kernel off the multiprocessor.
-void fill_room(Product& product, int64_t room, const Device& device) {
-  if (product.shared_bytes + stream_stage_bytes(product) <= room) {
-    ++product.stages;
-    product.shared_bytes += stream_stage_bytes(product);
-  }
-  if (2 * product.blocks > device.processors || product.block_tokens > 1) {
-    product.shared_bytes =
-        std::max(product.shared_bytes, static_cast<int>(device.shared_bytes_per_block / 2));
-  }
+// Few-token blocks take one of two amounts of shared memory, which together fill a multiprocessor,
+// so that each finds the gap that an earlier one has left. Two of the large one do not fit.
+struct Slots {
+  explicit Slots(const Device& device)
+      : room(static_cast<int>(device.shared_bytes_per_block) - kStreamBookBytes),
+        large(room * 4 / 7 / 128 * 128),
+        small(room - large - kStreamBookBytes - kDriverBytes) {}
+
+  int room;
+  int large;
+  int small;
+};
+
+void add_stage_within(Product& product, int room) {
+  if (product.shared_bytes + stream_stage_bytes(product) > room) return;
+  ++product.stages;
+  product.shared_bytes += stream_stage_bytes(product);
+}
+
+// Takes all of `slot` if the product fits in it, and leaves the registers for a neighbour.
+bool take_slot(Product& product, int slot) {
+  if (product.portable || product.block_tokens > 8 || product.shared_bytes > slot) return false;
+  add_stage_within(product, slot);
+  product.shared_bytes = slot;
+  return true;
+}
+
+void take_processor(Product& product, const Slots& slots) {
+  add_stage_within(product, slots.room);
+  product.shared_bytes = std::max(product.shared_bytes, slots.room / 2);
 }
 
 // Sets the grid of a product whose tile and splits are chosen.
@@ -79,9 +101,12 @@ Fit lay_out_tiles(Product& product, const Load& load, const Device& device) {
   const double item = product.split_chunks * chunk + tile_store_microseconds(tokens);
   const double split_bytes = 8.0 * product.splits * load.tokens * weights.panels * kPanelRows;
   const double waves = std::ceil(items / product.blocks);
-  return {kTiledLaunch + std::max(read_microseconds(product, load, device), waves * item) +
-              (product.splits > 1 ? kAddingSplits + split_bytes / kCacheBytesPer : 0),
-          waves};
+  const double read = read_microseconds(product, load, device);
+  const double stall = std::max(0.0, waves * item - read);
+  return {.microseconds = kTiledLaunch + read + stall +
+                          (product.splits > 1 ? kAddingSplits + split_bytes / kCacheBytesPer : 0),
+          .waves = waves,
+          .stall = stall};
 }
 
 // Sets the grid of a product whose stages' length is chosen.
@@ -93,10 +118,9 @@ Fit lay_out_stream(Product& product, const Load& load, const Device& device) {
   }
   const PackedShape& weights = product.weights;
   product.stages = 2;
-  product.prefetch_bytes = kPrefetchBytes / device.processors / kStreamWarps / 128 * 128;
   const int ring_bytes = product.stages * stream_stage_bytes(product);
   const int64_t row_bytes = staged_row_bytes(weights);
-  const int64_t room = device.shared_bytes_per_block - kStreamStaticBytes - ring_bytes;
+  const int64_t room = device.shared_bytes_per_block - kStreamBookBytes - ring_bytes;
 
   int rows = 0;  // Of activations, in shared memory.
   int token_blocks = 1;
@@ -132,7 +156,10 @@ Fit lay_out_stream(Product& product, const Load& load, const Device& device) {
                 1.2 * product_microseconds(product.block_tokens, device),
                 weights.chunk_bytes / std::min(kProcessorBytesPer, ring_bytes / kRingTurn)});
   const double staging = load.routed() ? 0 : 2 * staged_bytes / kProcessorBytesPer;
-  return {kStreamLaunch + waves * staging +
+  const double narrowing = weights.mma == Mma::bf16 ? 0
+                                                    : kNarrowing * load.tokens / token_blocks *
+                                                          ceil_div(product.columns, 4096);
+  return {kStreamLaunch + waves * (staging + narrowing) +
           std::max(read_microseconds(product, load, device), waves * chunks * chunk)};
 }
 
@@ -146,8 +173,8 @@ Fit choose_tiles(Product& product, const Load& load, const Device& device) {
   product.split_chunks = weights.chunks;
   // Two stages must fit whatever the encoding, since a layer's two products share their tiles.
   const int alignment = portable ? 0 : kSwizzleBytes;
-  const int64_t room = device.shared_bytes_per_block - alignment -
-                       (portable ? kPortableStaticBytes : kTiledStaticBytes);
+  int64_t room = device.shared_bytes_per_block - alignment -
+                 (portable ? kPortableStaticBytes : kTiledStaticBytes);
   const int largest_chunk_bytes =
       load.routed() ? kPanelRows * kChunkInputBytes : weights.chunk_bytes;
   int most_tokens = portable ? kPortableMaxTokens : kTileMaxTokens;
@@ -164,6 +191,12 @@ Fit choose_tiles(Product& product, const Load& load, const Device& device) {
         round_up(std::min({(portable ? 2 : 4) * mean, load.tokens, most_tokens}), kTileTokenStep);
     best = lay_out_tiles(product, load, device);
     best.microseconds += kSorting;
+    product.light = !portable && product.block_tokens <= kLightMaxTokens &&
+                    bits_per_code(weights.encoding.element) == 4;
+    if (product.light) {
+      product.blocks *= 2;
+      room = (device.shared_bytes_per_block - kDriverBytes) / 2 - alignment - kLightStaticBytes;
+    }
   } else {
     Product trial = product;
     for (int splits = 1; splits <= std::min(16, ceil_div(weights.chunks, 4)); ++splits) {
@@ -178,6 +211,8 @@ Fit choose_tiles(Product& product, const Load& load, const Device& device) {
         }
       }
     }
+    product.prefetch_bytes = std::min(kPrefetchBytes / device.processors / kTilePanels,
+                                      product.split_chunks * weights.chunk_bytes);
   }
   // The longest stages of which enough fit, since each costs a handshake.
   const int enough = portable ? 4 : 3;
@@ -217,35 +252,14 @@ Fit fit_stream(Product& product, const Load& load, const Device& device) {
 
 // A kernel should start beside the one before it, but two of its own blocks must not share a
 // multiprocessor while another idles, as happens when they start in the gaps that earlier kernels
-// leave. So it claims more than half of the shared memory, unless it fits beside a first product,
-// which leaves it exactly one place on each multiprocessor.
-void size_rings(Product& product, Product* next, const Device& device) {
-  const int half = static_cast<int>(device.shared_bytes_per_block / 2);
-  int64_t room = device.shared_bytes_per_block - kStreamStaticBytes;
-  if (next != nullptr) {
-    const int64_t beside = room - next->shared_bytes - kBlockReserve;
-    if (product.block_tokens <= 8 && std::max(product.shared_bytes, half) <= beside) {
-      room = beside;
-    } else {
-      size_rings(*next, nullptr, device);
-    }
-  }
-  fill_room(product, room, device);
-}
-
-// In a chain of linear layers, every other one is small enough to start beside the one before.
-int64_t size_linear_rings(Product& product, int64_t resident_bytes, const Device& device) {
-  const int64_t room = device.shared_bytes_per_block - kStreamStaticBytes;
-  if (product.block_tokens > 8) {
-    size_rings(product, nullptr, device);
-    return 0;
-  }
-  if (2 * resident_bytes > device.shared_bytes_per_block &&
-      resident_bytes + product.shared_bytes <= room) {
-    return product.shared_bytes + kBlockReserve;
-  }
-  fill_room(product, device.shared_bytes_per_block / 2 + 2 * kBlockReserve, device);
-  return product.blocks == device.processors ? product.shared_bytes + kBlockReserve : 0;
+// leave. So a grid takes the small slot only if it is small or follows one in the large slot.
+bool size_rings(Product& product, bool follows_large, const Device& device) {
+  const Slots slots(device);
+  const bool few_blocks = 2 * product.blocks <= device.processors && product.block_tokens == 1;
+  if ((follows_large || few_blocks) && take_slot(product, slots.small)) return false;
+  if (take_slot(product, slots.large)) return product.blocks >= device.processors;
+  take_processor(product, slots);
+  return false;
 }
 
 Fit fit_tiled(Product& product, const Load& load, const Device& device) {
@@ -261,7 +275,8 @@ Fit fit_portable(Product& product, const Load& load, const Device& device) {
 
 // Part of the last wave is won back, and each tile pays for announcing that it is finished.
 double overlap_gain(const Fit& first) {
-  return 0.3 * first.microseconds / first.waves - 0.7 * first.waves;
+  return std::min(0.3 * first.microseconds / first.waves, kTiledLaunch + first.stall) -
+         0.7 * first.waves;
 }
 
 }  // namespace nybble::cuda

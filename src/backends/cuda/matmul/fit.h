@@ -24,6 +24,7 @@ struct Load {
 struct Fit {
   double microseconds = 0;
   double waves = 1;     // Tiles per thread block.
+  double stall = 0;     // The part of the time in which memory waits for the products.
   std::string refusal;  // Why there is no launch, if not empty.
 };
 
@@ -35,11 +36,9 @@ Fit fit_portable(Product& product, const Load& load, const Device& device);
 // The microseconds saved if the second product starts on each tile that the first has finished.
 double overlap_gain(const Fit& first);
 
-// Settles the rings that fit_stream left at their smallest. `next` directly follows `product` as
-// the second product of its layer, or is null.
-void size_rings(Product& product, Product* next, const Device& device);
-// The same for a linear layer, after a launch that holds `resident_bytes` on each multiprocessor.
-// Returns what this one holds.
-int64_t size_linear_rings(Product& product, int64_t resident_bytes, const Device& device);
+// Settles the ring that fit_stream left at its smallest, and the block's shared memory. Returns
+// whether that leaves one place on each multiprocessor, as `follows_large` says of the launch
+// before.
+bool size_rings(Product& product, bool follows_large, const Device& device);
 
 }  // namespace nybble::cuda

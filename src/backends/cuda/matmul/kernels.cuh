@@ -37,9 +37,10 @@ void stream_second_product(const ProductArgs& args, int tokens, const Router& ro
 
 // The many-token kernels' work.
 struct TileList {
-  int tokens = 0;               // Of a linear layer, whose tiles follow from that.
-  TokenTile* tiles = nullptr;   // Of experts; see MatmulWorkspace.
-  const int* x_rows = nullptr;  // Where each row of the tiles is in x, unless at its own place.
+  int tokens = 0;                // Of a linear layer, whose tiles follow from that.
+  TokenTile* tiles = nullptr;    // Of experts; see MatmulWorkspace.
+  const int* x_rows = nullptr;   // Where each row of the tiles is in x, unless at its own place.
+  float4* split_sums = nullptr;  // Takes the place of the output, if the product is split.
   bool counts_arrivals = false;
   int awaited_arrivals = 0;  // If not 0, each tile waits for these, and not for the kernel before.
 };
@@ -49,7 +50,7 @@ void multiply_tiles(const ProductArgs& args, const TileList& list, Stream stream
 void multiply_portable_tiles(const ProductArgs& args, const TileList& list, Stream stream);
 
 // Adds the sums of a linear layer's splits, in their order, and finishes them.
-void finish_splits(const ProductArgs& args, int tokens, const float* split_sums, Stream stream);
+void finish_splits(const ProductArgs& args, int tokens, const float4* split_sums, Stream stream);
 
 // The pairs in the order of their experts; see MatmulWorkspace.
 struct SortedPairs {

@@ -37,19 +37,6 @@ ProductArgs feed_first_product(const MatmulPlan& plan, const LaunchArgs& args) {
   return first;
 }
 
-// Each split writes its scaled sums, one per row of the panels, as if they were outputs.
-void multiply_in_splits(const ProductArgs& whole, int tokens, float* sums, Stream stream) {
-  ProductArgs part = whole;
-  part.product.gated = false;
-  part.product.activation = Activation::none;
-  part.bias = nullptr;
-  part.out = sums;
-  part.out_dtype = DType::f32;
-  part.out_columns = whole.product.weights.panels * kPanelRows;
-  multiply_tiles(part, {.tokens = tokens}, stream);
-  finish_splits(whole, tokens, sums, stream);
-}
-
 InputNorm input_norm(const MatmulPlan& plan, const LaunchArgs& norm) {
   const void* residual = norm.inputs[RmsNormOp::kResidual];
   return {.gain = static_cast<const float*>(norm.weights[RmsNormOp::kGain]),
@@ -77,8 +64,9 @@ void launch_linear(const Plan& chosen, const LaunchArgs& args) {
   } else if (plan.first.splits == 1) {
     multiply_tiles(product, {.tokens = plan.tokens}, args.stream);
   } else {
-    multiply_in_splits(product, plan.tokens, in_workspace<float>(args, plan.workspace.split_sums),
-                       args.stream);
+    auto* sums = in_workspace<float4>(args, plan.workspace.split_sums);
+    multiply_tiles(product, {.tokens = plan.tokens, .split_sums = sums}, args.stream);
+    finish_splits(product, plan.tokens, sums, args.stream);
   }
 }
 

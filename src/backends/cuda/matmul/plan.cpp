@@ -114,8 +114,9 @@ void follow_previous(const Problem& problem, MatmulPlan& matmul, Plan& plan) {
     matmul.norm_epsilon = problem.previous->node.as<RmsNormOp>().epsilon;
     before = problem.previous->previous_plan;
   }
-  plan.resident_bytes = size_linear_rings(
-      matmul.first, before != nullptr ? before->resident_bytes : 0, problem.device);
+  const bool follows_large = before != nullptr && before->resident_bytes > 0;
+  if (size_rings(matmul.first, follows_large, problem.device))
+    plan.resident_bytes = matmul.first.shared_bytes;
 }
 
 template <Path kPath, Fitter* kFit>
@@ -131,7 +132,7 @@ PlanOrRejection plan_linear(const Problem& problem) {
   if (!fit.refusal.empty()) return Rejection{fit.refusal};
   if (kPath == Path::stream) follow_previous(problem, matmul, plan);
   if (product.splits > 1) {
-    const int64_t rows = int64_t{product.splits} * matmul.tokens;
+    const int64_t rows = int64_t{product.splits} * round_up(matmul.tokens, kTileTokenStep);
     matmul.workspace.split_sums = reserve(plan, rows * product.weights.panels * kPanelRows * 4);
   }
   plan.microseconds = fit.microseconds;
@@ -192,8 +193,8 @@ PlanOrRejection plan_moe(const Problem& problem) {
 
   const bool adjacent = !op.rounds_inner() && !workspace.hidden_x.needed;
   if (kPath == Path::stream) {
-    size_rings(matmul.first, adjacent ? &matmul.second : nullptr, problem.device);
-    if (!adjacent) size_rings(matmul.second, nullptr, problem.device);
+    const bool large = size_rings(matmul.first, false, problem.device);
+    size_rings(matmul.second, large && adjacent, problem.device);
   } else {
     reserve_sorting(plan, matmul, pairs);
   }

@@ -37,7 +37,7 @@ constexpr int kStreamMaxStages = 3;
 constexpr int kStreamMaxTokens = 16;  // Per thread block.
 constexpr int kStreamMaxPairs = 128;  // Of a token and one of its experts.
 constexpr int kStreamMaxExperts = 512;
-constexpr int kStreamStaticBytes = 4352;
+constexpr int kStreamBookBytes = 4352;
 constexpr int stream_stage_chunks(int slot_bits) { return 16 / slot_bits; }
 constexpr int kStreamMostStageBytes = 2560;  // Of one warp: 2,048 of codes, and their scales.
 // Activations arrive in bf16, and are quantized where they lie.
@@ -61,6 +61,11 @@ constexpr int tiled_stage_bytes(int chunk_bytes, int tile_tokens, int stage_chun
                   kSwizzleBytes);
 }
 
+// Small tiles of 4-bit experts are bound by their decoding, so two light blocks share each
+// multiprocessor.
+constexpr int kLightMaxTokens = 32;
+constexpr int kLightStaticBytes = 11 * 1024 + 256;
+
 // The many-token kernel of every other card, which has fewer registers for a tile.
 constexpr int kPortableMaxTokens = 80;
 constexpr int kPortableStaticBytes = 13 * 1024 + 256;
@@ -76,16 +81,22 @@ struct Product {
   Activation activation = Activation::none;
 
   bool portable = false;  // The kernel uses nothing that sm_80 lacks.
+  bool light = false;
   int blocks = 0;
   int block_tokens = 0;  // The most that a thread block takes at a time.
   int stages = 0;
   int stage_chunks = 0;
   int shared_bytes = 0;
-  int prefetch_bytes = 0;  // What each warp asks of the L2 cache, beyond its ring, while it waits.
+  int prefetch_bytes = 0;  // Of each panel of a linear layer's first tile, while its block waits.
   // A linear layer with too few tiles for the card is also cut along its columns.
   int splits = 1;
   int split_chunks = 0;
 };
+
+// Where one split's sums of 8 tokens and a panel start, counted in a lane's fours.
+constexpr int64_t split_sums_index(const Product& product, int token_octet, int panel, int split) {
+  return ((int64_t{token_octet} * product.weights.panels + panel) * product.splits + split) * 32;
+}
 
 // Offsets into the workspace of a product's input, if it has to be padded or quantized.
 struct ConvertedInput {
@@ -98,7 +109,7 @@ struct ConvertedInput {
 struct MatmulWorkspace {
   ConvertedInput x;
   ConvertedInput hidden_x;
-  int64_t split_sums = 0;      // f32 [splits, tokens, panel rows]
+  int64_t split_sums = 0;      // See split_sums_index.
   int64_t hidden = 0;          // bf16 [pairs, aligned features]
   int64_t expert_outputs = 0;  // bf16 [pairs, aligned features]
   int64_t pair_shares = 0;     // f32 [pairs]

@@ -88,6 +88,14 @@ struct RowTerms {
   }
 };
 
+// Within 3e-5, and the error of the hardware's tanh, in a third of the instructions of erf.
+NYBBLE_DEVICE float fast_gelu(float x) {
+  const float square = fminf(x * x, 36);
+  float z = x * fmaf(square, fmaf(square, -0.00035152731F, 0.037005715F), 0.7975078F);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(z));
+  return fmaf(0.5F * x, z, 0.5F * x);
+}
+
 template <Activation kActivation, int kTiles>
 NYBBLE_DEVICE void activate_tiles_with(bool gated, float (&values)[kTiles][4]) {
   if (gated) {
@@ -98,8 +106,10 @@ NYBBLE_DEVICE void activate_tiles_with(bool gated, float (&values)[kTiles][4]) {
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < kTiles * 4; ++i)
-      values[i / 4][i % 4] = activate(kActivation, values[i / 4][i % 4]);
+    for (int i = 0; i < kTiles * 4; ++i) {
+      float& value = values[i / 4][i % 4];
+      value = kActivation == Activation::gelu ? fast_gelu(value) : activate(kActivation, value);
+    }
   }
 }
 

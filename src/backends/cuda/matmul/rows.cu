@@ -48,31 +48,41 @@ __global__ __launch_bounds__(kMostRowThreads) void convert_kernel(const void* x,
   }
 }
 
-// A thread takes what one lane of a main loop would hold, for one token.
+// A warp takes a panel's sums for 8 tokens, as a main loop held them.
 __global__ __launch_bounds__(kThreads) void finish_kernel(const __grid_constant__ ProductArgs args,
-                                                          int tokens, const float* split_sums) {
+                                                          int tokens, const float4* split_sums) {
+  constexpr int kInFlight = 8;
   const Product& product = args.product;
-  const int index = blockIdx.y * kThreads + threadIdx.x;
-  const int panel = min(index / 8, product.weights.panels - 1);
-  const int g = index % 8;
-  const int64_t row_floats = product.weights.panels * kPanelRows;
+  const int index = blockIdx.y * (kThreads / kWarpThreads) + warp_index();
+  const int panel = min(index, product.weights.panels - 1);
+  const int lane = lane_index();
   RowTerms terms;
-  terms.load(args, 0, panel, g);
+  terms.load(args, 0, panel, lane / 4);
+  const float4* sums = split_sums + split_sums_index(product, blockIdx.x, panel, 0) + lane;
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (index / 8 != panel) return;
+  if (index != panel) return;
 
-  const float* sums = split_sums + blockIdx.x * row_floats + panel * kPanelRows + g;
-  float values[1][4] = {};
-#pragma unroll 8
-  for (int split = 0; split < product.splits; ++split) {
-    values[0][0] += sums[split * tokens * row_floats];
-    values[0][2] += sums[split * tokens * row_floats + 8];
+  float values[1][4] = {{terms.bias[0], terms.bias[0], terms.bias[1], terms.bias[1]}};
+#pragma unroll 1
+  for (int first = 0; first < product.splits; first += kInFlight) {
+    float4 parts[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i < product.splits) parts[i] = sums[(first + i) * kWarpThreads];
+    }
+#pragma unroll
+    for (const float4& part : parts) {
+      values[0][0] += part.x;
+      values[0][1] += part.y;
+      values[0][2] += part.z;
+      values[0][3] += part.w;
+    }
   }
-  values[0][0] += terms.bias[0];
-  values[0][2] += terms.bias[1];
   activate_tiles(product, values);
-  store_tile(args, panel, g, {static_cast<int>(blockIdx.x), -1}, values[0]);
+  const int token = blockIdx.x * 8 + lane % 4 * 2;
+  store_tile(args, panel, lane / 4,
+             {token < tokens ? token : -1, token + 1 < tokens ? token + 1 : -1}, values[0]);
 }
 
 }  // namespace
@@ -90,9 +100,10 @@ void convert_rows(const Product& product, const void* x, int rows, int stride, s
          scales);
 }
 
-void finish_splits(const ProductArgs& args, int tokens, const float* split_sums, Stream stream) {
-  const int blocks = ceil_div(args.product.weights.panels * 8, kThreads);
-  launch(finish_kernel, {dim3(tokens, blocks), kThreads}, stream, args, tokens, split_sums);
+void finish_splits(const ProductArgs& args, int tokens, const float4* split_sums, Stream stream) {
+  const int blocks = ceil_div(args.product.weights.panels, kThreads / kWarpThreads);
+  launch(finish_kernel, {dim3(ceil_div(tokens, 8), blocks), kThreads}, stream, args, tokens,
+         split_sums);
 }
 
 }  // namespace nybble::cuda

@@ -28,7 +28,6 @@ struct StreamArgs {
   Router router;
   InputNorm norm;
   int tokens = 0;
-  int rehearsals = 1;
 };
 
 // What a block knows of routed tokens. A group is an expert that some token chose. Every block
@@ -78,6 +77,15 @@ struct Routes {
   }
 };
 
+// These are in dynamic shared memory too, so that the plan alone says what a block takes.
+struct Books {
+  Routes routes;
+  uint64_t barriers[kStreamWarps][kStreamMaxStages];
+  float x_scales[2 * kStreamMaxTokens];
+  uint8_t last_continuer[kStreamWarps];  // Of the panel that each warp leaves unfinished.
+};
+static_assert(sizeof(Books) <= kStreamBookBytes);
+
 // A warp's ring, which runs ahead of the products from one panel into the next.
 template <class Decoder>
 struct WeightRing {
@@ -119,17 +127,6 @@ struct WeightRing {
     from += stage_bytes();
     run_bytes -= bytes;
   }
-
-  // Has the L2 cache fetch what follows the first `ring_bytes` from `start`, within its matrix.
-  NYBBLE_DEVICE void prefetch(const StreamCursor& start, int matrix, int ring_bytes) const {
-    const std::byte* first =
-        operands.panel(matrix, start.panel) + start.chunk * decoder.chunk_bytes() + ring_bytes;
-    const auto bytes =
-        static_cast<int>(min(operands.panel(matrix + 1, 0) - first,
-                             ptrdiff_t{min(start.left * decoder.chunk_bytes() - ring_bytes,
-                                           operands.product.prefetch_bytes)}));
-    if (bulk() && bytes > 0 && elect_one()) prefetch_bulk_to_l2(first, bytes);
-  }
 };
 
 template <int kTokenTiles, class Decoder>
@@ -160,14 +157,10 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   using Ring = WeightRing<Decoder>;
   constexpr bool kRouted = kRole != Role::linear;
   constexpr int kChunkBytes = staged_chunk_bytes(Decoder::kMma);
-  extern __shared__ __align__(128) std::byte shared[];
-  __shared__ uint64_t barriers[kStreamWarps][kStreamMaxStages];
-  __shared__ __align__(16) Routes routes;
-  __shared__ float x_scales[2 * kStreamMaxTokens];
-  __shared__ uint8_t
-      last_continuer[kStreamWarps];  // Of the panel that each warp leaves unfinished.
-  static_assert(sizeof barriers + sizeof routes + sizeof x_scales + sizeof last_continuer + 128 <=
-                kStreamStaticBytes);
+  extern __shared__ __align__(128) std::byte block_memory[];
+  Books& books = *reinterpret_cast<Books*>(block_memory);
+  Routes& routes = books.routes;
+  std::byte* shared = block_memory + kStreamBookBytes;
   const ProductArgs& operands = args.operands;
   const PackedShape& shape = operands.product.weights;
   const int stages = operands.product.stages;
@@ -183,7 +176,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   const int ring_bytes = stages * stage_chunks * decoder.chunk_bytes();
   const StagedRows staged(rings + kStreamWarps * ring_bytes, shape);
   Ring ring{operands, decoder, held(rings + warp * ring_bytes),
-            held(shared_address(barriers[warp])), cache_policy(gridDim.y == 1)};
+            held(shared_address(books.barriers[warp])), cache_policy(gridDim.y == 1)};
   if (lane < stages) init_barrier(ring.barriers + 8 * lane, ring.bulk() ? 1 : kWarpThreads);
   fence_async_proxy();
   __syncwarp();
@@ -213,8 +206,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     routes.clear();
     // While it waits, the first product routes whatever is there, which fetches the instructions.
 #pragma unroll 1
-    for (int rehearsals = kRole == Role::first_product ? args.rehearsals : 0; rehearsals >= 0;
-         --rehearsals) {
+    for (int rehearsals = kRole == Role::first_product ? 1 : 0; rehearsals >= 0; --rehearsals) {
       if (kRole == Role::first_product && rehearsals == 0) {
         // The second product reads the logits at once, so it must not start before they exist.
         wait_for_previous_kernel();
@@ -251,10 +243,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     terms.load(operands, matrix_of(cursor.group), cursor.panel, lane / 4);
   };
   load_terms();
-  if (kRole != Role::first_product && cursor.left > 0) {
-    ring.prefetch(cursor, matrix_of(cursor.group), ring_bytes);
-  }
-  last_continuer[warp] =
+  books.last_continuer[warp] =
       warp + __popc(__ballot_sync(kAllLanes, lane > warp && lane < kStreamWarps &&
                                                  args.schedule.continues(share, warp, lane)));
 
@@ -285,7 +274,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   }
   wait_for_async_copies<0>();
   if constexpr (Decoder::kMma != Mma::bf16) {
-    staged.narrow<Decoder::kMma>(for_each_row, partials[1], x_scales);
+    staged.narrow<Decoder::kMma>(for_each_row, partials[1], books.x_scales);
   }
   __syncthreads();
 
@@ -347,7 +336,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
     if (last) {
       __syncthreads();
 #pragma unroll 1
-      for (int other = warp + 1; owner && other <= last_continuer[warp]; ++other) {
+      for (int other = warp + 1; owner && other <= books.last_continuer[warp]; ++other) {
 #pragma unroll
         for (int tile = 0; tile < kTokenTiles; ++tile) {
           const float4 more = partial_sums[other][tile][lane];
@@ -362,7 +351,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
       int rows[kTokenTiles][2];
       const auto gain = [&](int token, int row) {
         const bool scaled = Decoder::kMma != Mma::bf16 && row >= 0;
-        const float scale = scaled ? x_scales[place_of(cursor.group, token)] : 1;
+        const float scale = scaled ? books.x_scales[place_of(cursor.group, token)] : 1;
         return weighs && row >= 0 ? scale * routes.pair_shares[row] : scale;
       };
 #pragma unroll
@@ -393,7 +382,7 @@ void launch_stream(const ProductArgs& operands, int tokens, const Router& router
       StreamSchedule(product.blocks, kStreamWarps, product.weights.panels, product.weights.chunks),
       router, norm, tokens};
   const LaunchShape shape{dim3(product.blocks, ceil_div(tokens, product.block_tokens)), kThreads,
-                          product.shared_bytes};
+                          kStreamBookBytes + product.shared_bytes};
   with_decoder(product.weights.encoding, product.weights.mma, [&]<class Decoder>(Decoder decoder) {
     launch(product.block_tokens <= 8 ? stream_kernel<Decoder, kRole, 1>
                                      : stream_kernel<Decoder, kRole, 2>,

@@ -12,8 +12,6 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kSlabs = kTileMaxTokens / kTileTokenStep;
-
 // Each thread copies one piece of one token's row in each slab of 16, and each warp four panels.
 // The producers take their issue slots from the decoders, so this loop too is fitted to the tile.
 template <int kTileSlabs>
@@ -83,6 +81,7 @@ NYBBLE_DEVICE void fetch_tile(const TiledArgs& args, const Work& work, const Rin
   }
 }
 
+template <int kSlabs>
 NYBBLE_DEVICE void produce(const TiledArgs& args, const Ring& ring, int warp) {
   RingPosition position;
   for_each_item(args, [&](const Work& work) {
@@ -133,11 +132,11 @@ NYBBLE_DEVICE void multiply_round(const Decoder& decoder, const Ring& ring, int 
 }
 
 // The two warpgroups take turns on the tensor cores. With few tokens the time goes into decoding
-// 4-bit codes instead, and longer rounds wait less.
-template <int kTokens, class Decoder>
+// 4-bit codes instead, and longer rounds wait less where there are registers for them.
+template <int kTokens, bool kLight, class Decoder>
 NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int chunks, int warp,
                                  int lane, RingPosition& position, Sums<Decoder>& sums) {
-  constexpr bool kLongRounds = kTokens <= 64 && Decoder::Codes::kBits == 4;
+  constexpr bool kLongRounds = !kLight && kTokens <= 64 && Decoder::Codes::kBits == 4;
   SumUnits<Decoder> units[kWarpPanels];
 #pragma unroll 1
   do {
@@ -163,14 +162,14 @@ NYBBLE_DEVICE void multiply_tile(const Decoder& decoder, const Ring& ring, int c
   for (int panel = 0; panel < kWarpPanels; ++panel) units[panel].leave(sums[panel], kTokens / 2);
 }
 
-template <class Decoder>
+template <int kSlabs, class Decoder>
 NYBBLE_DEVICE void consume(const TiledArgs& args, const Decoder& decoder, const Ring& ring,
                            int warp) {
   const auto multiply = [&](const Work& work, int lane, RingPosition& position, auto& slabs) {
     // Each main loop needs sums of its own, or the compiler serialises its products.
     with_constant<0, kSlabs>(work.last_slab(), [&](auto last_slab) {
       Sums<Decoder> sums = {};
-      multiply_tile<(last_slab + 1) * kTileTokenStep>(
+      multiply_tile<(last_slab + 1) * kTileTokenStep, kSlabs * kTileTokenStep == kLightMaxTokens>(
           decoder, ring, held(work.chunks(args.operands.product)), warp, lane, position, sums);
 #pragma unroll
       for (int i = 0; i < 16 * (last_slab + 1); ++i) {
@@ -178,13 +177,14 @@ NYBBLE_DEVICE void consume(const TiledArgs& args, const Decoder& decoder, const 
       }
     });
   };
-  consume_items<false, SumOf<Decoder::kMma>>(args, warp, multiply);
+  consume_items<false, SumOf<Decoder::kMma>, kSlabs * kTileTokenStep>(args, warp, multiply);
 }
 
-template <class Decoder>
-__global__ __launch_bounds__(kThreads, 1) void tiled_kernel(const __grid_constant__ TiledArgs args,
-                                                            const Decoder decoder) {
+template <class Decoder, bool kLight>
+__global__ __launch_bounds__(kThreads, kLight ? 2 : 1) void tiled_kernel(
+    const __grid_constant__ TiledArgs args, const Decoder decoder) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kSlabs = (kLight ? kLightMaxTokens : kTileMaxTokens) / kTileTokenStep;
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ uint64_t barriers[kTiledMaxStages][2];
   const Product& product = args.operands.product;
@@ -198,15 +198,16 @@ __global__ __launch_bounds__(kThreads, 1) void tiled_kernel(const __grid_constan
     init_barrier(ring.empty(threadIdx.x), kConsumerWarps);
     fence_async_proxy();
   }
+  if (!kLight && warp < 4) prefetch_first_item(args);
   start_tiles(args.list);
 
   if (warp < 4) {
-    release_registers<72>();
-    produce(args, ring, warp);
+    release_registers<kLight ? 48 : 72>();
+    produce<kSlabs>(args, ring, warp);
     wait_for_previous_kernel();
   } else {
-    claim_registers<216>();
-    consume(args, decoder, ring, warp - 4);
+    claim_registers<kLight ? 96 : 216>();
+    consume<kSlabs>(args, decoder, ring, warp - 4);
   }
 #endif
 }
@@ -217,8 +218,8 @@ void multiply_tiles(const ProductArgs& args, const TileList& list, Stream stream
   const Product& product = args.product;
   if (product.portable) return multiply_portable_tiles(args, list, stream);
   with_decoder(product.weights.encoding, product.weights.mma, [&]<class Decoder>(Decoder decoder) {
-    launch(tiled_kernel<Decoder>, {product.blocks, kThreads, product.shared_bytes}, stream,
-           {args, list}, decoder);
+    launch(product.light ? tiled_kernel<Decoder, Decoder::kFourBits> : tiled_kernel<Decoder, false>,
+           {product.blocks, kThreads, product.shared_bytes}, stream, {args, list}, decoder);
   });
 }
 

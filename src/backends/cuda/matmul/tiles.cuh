@@ -46,6 +46,14 @@ struct Work {
   }
 };
 
+NYBBLE_DEVICE Work linear_work(const TiledArgs& args, int tiles, int index) {
+  const Product& product = args.operands.product;
+  const int row_blocks = ceil_div(product.weights.panels, kTilePanels);
+  const TileItem item = tile_item(index, tiles, row_blocks * product.splits);
+  return {token_tile(0, 0, args.list.tokens, product.block_tokens, item.tile), item.tile,
+          item.row_block % row_blocks * kTilePanels, item.row_block / row_blocks};
+}
+
 // Calls `run` for each of this block's items, looking one ahead to hide the latency of the list.
 // That is read past L1, which may hold an earlier layer's if this kernel started early.
 template <class Run>
@@ -57,11 +65,8 @@ NYBBLE_DEVICE void for_each_item(const TiledArgs& args, const Run& run) {
   const int row_blocks = ceil_div(product.weights.panels, kTilePanels);
   const int items = tiles * row_blocks * product.splits;
   const auto work_at = [&](int index) {
-    const TileItem item = tile_item(min(index, items - 1), tiles, row_blocks * product.splits);
-    if (list.tiles == nullptr) {
-      return Work{token_tile(0, 0, list.tokens, product.block_tokens, item.tile), item.tile,
-                  item.row_block % row_blocks * kTilePanels, item.row_block / row_blocks};
-    }
+    if (list.tiles == nullptr) return linear_work(args, tiles, min(index, items - 1));
+    const TileItem item = tile_item(min(index, items - 1), tiles, row_blocks);
     const int4 tile = __ldcg(reinterpret_cast<const int4*>(list.tiles + 1 + item.tile));
     return Work{{tile.x, tile.y, tile.z}, item.tile, item.row_block * kTilePanels};
   };
@@ -100,6 +105,24 @@ struct Ring {
     return memory + stage * stage_bytes + stage_chunks * x_chunk_bytes + index * panel_bytes;
   }
 };
+
+// Has the L2 cache fetch the start of a linear layer's first weights, in the order of their use.
+// The producers call this before they wait for the previous kernel.
+NYBBLE_DEVICE void prefetch_first_item(const TiledArgs& args) {
+  constexpr int kPieces = kGroupThreads / kTilePanels;
+  const Product& product = args.operands.product;
+  if (product.prefetch_bytes == 0) return;
+  const int tiles = ceil_div(args.list.tokens, product.block_tokens);
+  const Work work = linear_work(args, tiles, blockIdx.x);
+  const int panel = work.first_panel + threadIdx.x % kTilePanels;
+  const int piece_bytes = round_up(ceil_div(product.prefetch_bytes, kPieces), 128);
+  const int first = work.first_chunk(product) * product.weights.chunk_bytes +
+                    threadIdx.x / kTilePanels * piece_bytes;
+  const int bytes = min(piece_bytes, product.weights.panel_bytes - first);
+  if (work.tile_index == 0 && panel < product.weights.panels && bytes > 0) {
+    prefetch_bulk_to_l2(args.operands.panel(0, panel) + first, bytes);
+  }
+}
 
 // Called by the whole block, once it has set up its barriers.
 NYBBLE_DEVICE void start_tiles(const TileList& list) {
@@ -183,14 +206,42 @@ NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, in
   }
 }
 
+// Leaves a split's scaled sums as the lanes hold them, for finish_splits.
+template <class Sum, int kSlabs>
+NYBBLE_DEVICE void store_split_sums(const TiledArgs& args, const Work& work, int first_panel,
+                                    const RowTerms (&terms)[kWarpPanels],
+                                    const Slabs<Sum, kSlabs>& slabs, const float* gains, int lane) {
+  const Product& product = args.operands.product;
+  const int64_t octet_stride = split_sums_index(product, 1, 0, 0);
+#pragma unroll
+  for (int panel = 0; panel < kWarpPanels; ++panel) {
+    if (first_panel + panel >= product.weights.panels) break;
+    const RowTerms factors{{terms[panel].factor[0], terms[panel].factor[1]}};
+    float4* to = args.list.split_sums + lane +
+                 split_sums_index(product, work.tile.first / 8, first_panel + panel, work.split);
+#pragma unroll
+    for (int octet = 0; octet < 2 * kSlabs; ++octet, to += octet_stride) {
+      if (octet * 8 >= work.tile.count) break;
+      const auto& sums = slabs[octet / 2][octet % 2 * kWarpPanels + panel];
+      float values[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[i] = sums[i];
+      factors.apply(values, reinterpret_cast<const float2*>(gains)[octet * 4 + lane % 4]);
+      *to = {values[0], values[1], values[2], values[3]};
+    }
+  }
+}
+
 // A consumer warp's life. `multiply(work, lane, position, slabs)` is the main loop of one item.
-template <bool kPortable, class Sum, class Multiply>
+template <bool kPortable, class Sum, int kMaxTokens = kPortableMaxTokens, class Multiply>
 NYBBLE_DEVICE void consume_items(const TiledArgs& args, int warp, const Multiply& multiply) {
-  constexpr int kMaxTokens = kPortable ? kPortableMaxTokens : kTileMaxTokens;
+  constexpr bool kLight = kMaxTokens == kLightMaxTokens;
   constexpr int kSlabs = kMaxTokens / kTileTokenStep;
   constexpr int kLaneGains = ceil_div(kMaxTokens, kWarpThreads);
   __shared__ WarpScratch<kSlabs> scratch[kConsumerWarps];
-  static_assert(sizeof scratch + 256 <= (kPortable ? kPortableStaticBytes : kTiledStaticBytes));
+  static_assert(sizeof scratch + 256 <= (kPortable ? kPortableStaticBytes
+                                         : kLight  ? kLightStaticBytes
+                                                   : kTiledStaticBytes));
   const ProductArgs& operands = args.operands;
   const PackedShape& shape = operands.product.weights;
   const int lane = threadIdx.x % kWarpThreads;
@@ -224,9 +275,11 @@ NYBBLE_DEVICE void consume_items(const TiledArgs& args, int warp, const Multiply
       scratch[warp].gains[i * kWarpThreads + lane] = gains[i];
     }
     __syncwarp();
-    TokenTile outputs = work.tile;
-    outputs.first += work.split * args.list.tokens;
-    store_sums<kPortable>(operands, outputs, first_panel, terms, slabs, scratch[warp], lane);
+    if (!kLight && args.list.split_sums != nullptr) {
+      store_split_sums(args, work, first_panel, terms, slabs, scratch[warp].gains, lane);
+    } else {
+      store_sums<kPortable>(operands, work.tile, first_panel, terms, slabs, scratch[warp], lane);
+    }
     __syncwarp();
     if (args.list.counts_arrivals && lane == 0) {
       count_released(&args.list.tiles[1 + work.tile_index].arrivals);
