@@ -183,6 +183,53 @@ void add_scales(Cases& cases, DType dtype) {
        })});
 }
 
+// Each row of x picks one column of weights that bf16 holds, also as a product of two. So no
+// rounding tips the other way.
+void add_rounding(Cases& cases, DType dtype) {
+  const auto pick_columns = [](auto inputs) {
+    const int64_t width = inputs[0].shape[1];
+    for (int64_t i = 0; i < inputs[0].count(); ++i) {
+      floats(inputs[0])[i] = i % width == i / width * 7 % width ? 1 : 0;
+    }
+  };
+  const auto plain_scales = [](Rows& rows, int64_t /*first_row*/) {
+    std::ranges::fill(floats(rows.row_scales), 0x1p-7F);
+  };
+  for (const OutputRounding& rounding : {OutputRounding{Format::nvfp4, 21},
+                                         {Format::fp8, 7},
+                                         {Format::fp8, 7, true},
+                                         {Format::mxfp8}}) {
+    for (const bool gate : {false, true}) {
+      add(cases, dtype,
+          {.name = text("rounded to {}{}{}", to_string(rounding.format),
+                        rounding.codes ? " codes" : "", gate ? ", gated" : ""),
+           .encoding = encoding_of(Format::fp8),
+           .op = {.rounding = rounding},
+           .gate = gate,
+           .steps = steps_at({2, 150}, pick_columns),
+           .edit_up = plain_scales,
+           .edit_gate = plain_scales});
+    }
+  }
+}
+
+void add_input_codes(Cases& cases) {
+  const auto draw_codes = [](auto inputs) {
+    const Tensor values = random_tensor(inputs[0].shape, 5);
+    std::ranges::transform(floats(values), inputs[0].template as<uint8_t>(),
+                           [](float x) { return encode_e4m3(50 * x); });
+  };
+  for (const Format format : {Format::fp8, Format::fp8_block}) {
+    add(cases, DType::u8,
+        {.name = "FP8 codes",
+         .encoding = encoding_of(format),
+         .inputs = 592,
+         .op = {.activation = Activation::gelu, .input_amax = 5},
+         .bias = true,
+         .steps = steps_at({1, 11, 300}, draw_codes)});
+  }
+}
+
 // The form that the passes give the projections of queries, keys and values, here at rank 3.
 void add_joined(Cases& cases, DType dtype) {
   Case test{.name = "three matrices joined, with different global scales",
@@ -211,6 +258,10 @@ void add_linear_cases(Cases& cases, DType dtype) {
   add_shapes(cases, dtype);
   add_scales(cases, dtype);
   add_joined(cases, dtype);
+  if (dtype == DType::bf16) {  // The CPU leaves these to ops of their own.
+    add_rounding(cases, dtype);
+    add_input_codes(cases);
+  }
 }
 
 }  // namespace nybble::test

@@ -53,7 +53,8 @@ template <bool kTiled>
 void launch_linear(const Plan& chosen, const LaunchArgs& args) {
   const auto plan = chosen.parameters<MatmulPlan>();
   ProductArgs product = feed_first_product<LinearOp>(plan, args);
-  product.out = args.outputs[0];
+  product.out =
+      plan.rounds_apart() ? in_workspace<void>(args, plan.workspace.unrounded) : args.outputs[0];
   product.out_dtype = plan.output_dtype;
   product.out_columns = plan.first.features;
   if (args.absorbed != nullptr) {
@@ -68,6 +69,8 @@ void launch_linear(const Plan& chosen, const LaunchArgs& args) {
     multiply_tiles(product, {.tokens = plan.tokens, .split_sums = sums}, args.stream);
     finish_splits(product, plan.tokens, sums, args.stream);
   }
+  if (plan.rounds_apart())
+    fake_quantize_rows(plan.rounding, product.out, args.outputs[0], args.stream);
 }
 
 SortedPairs sorted_pairs(const MatmulWorkspace& workspace, const LaunchArgs& args, bool has_gains) {
@@ -106,8 +109,7 @@ void launch_moe(const Plan& chosen, const LaunchArgs& args) {
   } else {
     stream_first_product(first, plan.tokens, router, args.stream);
   }
-  if (plan.moe.rounds_inner())
-    fake_quantize_rows(plan.inner_rounding, first.out, first.out, args.stream);
+  if (plan.rounds_apart()) fake_quantize_rows(plan.rounding, first.out, first.out, args.stream);
 
   ProductArgs second{.product = plan.second,
                      .panels = static_cast<const std::byte*>(args.weights[MoeOp::kDown]),

@@ -37,8 +37,10 @@ Mma choose_mma(const Problem& problem, const Weight& weight) {
 
 Product describe(const Problem& problem, Path path, const Weight& weight, bool gated,
                  Activation activation) {
-  const Mma mma = choose_mma(problem, weight);
-  const Mma x_type = path == Path::stream ? Mma::bf16 : mma;  // That kernel quantizes x itself.
+  const bool codes = problem.inputs[0].dtype == DType::u8;
+  const Mma mma = codes ? Mma::e4m3 : choose_mma(problem, weight);
+  // The few-token kernel quantizes x itself.
+  const Mma x_type = path == Path::stream && !codes ? Mma::bf16 : mma;
   const int64_t rows = gated ? 2 * round_up(weight.rows, kPanelRows / 2) : weight.rows;
   const auto columns = static_cast<int>(weight.columns);
   return {.weights = PackedShape(weight.encoding, mma, rows, columns),
@@ -69,6 +71,38 @@ std::optional<Rejection> check_sizes(const Problem& problem, int64_t rows) {
   return std::nullopt;
 }
 
+// Of a linear layer that takes or gives quantized activations.
+std::optional<Rejection> check_codes(const Problem& problem) {
+  const auto op = problem.node.as<LinearOp>();
+  const Weight& weight = *problem.weights[LinearOp::kUp];
+  if (op.rounding.rounds() && op.f32_output) return Rejection{"rounds only a bf16 output"};
+  if (op.input_amax == 0) return std::nullopt;
+  const bool exact = weight.encoding.element == Element::e4m3;
+  if (problem.device.architecture < 89 || narrowest_mma(weight.encoding) != Mma::e4m3 ||
+      (!exact && problem.activations == ActivationMode::full)) {
+    return Rejection{"takes FP8 codes only for weights that the FP8 tensor cores hold"};
+  }
+  if (weight.columns % kPieceBytes != 0) {
+    return Rejection{text("takes FP8 codes only in multiples of {} columns", kPieceBytes)};
+  }
+  return std::nullopt;
+}
+
+// The first product rounds its own output where its lanes hold whole blocks under a known scale.
+void plan_rounding(MatmulPlan& matmul, Path path, const OutputRounding& rounding, int64_t rows,
+                   int columns, const Device& device) {
+  Product& product = matmul.first;
+  if (!rounding.rounds()) return;
+  if (path != Path::stream && !product.portable && product.splits == 1 && columns % 16 == 0 &&
+      rounding.amax != 0 && (rounding.format == Format::nvfp4 || rounding.format == Format::fp8)) {
+    product.rounding = rounding;
+    return;
+  }
+  matmul.rounding = {teams_for({DType::bf16, {rows, columns}}, device),
+                     {rounding.format, rounding.amax, rounding.codes},
+                     DType::bf16};
+}
+
 int64_t reserve(Plan& plan, int64_t bytes) {
   return std::exchange(plan.workspace_bytes, plan.workspace_bytes + round_up(bytes, 256));
 }
@@ -84,13 +118,16 @@ template <class Op>
 MatmulPlan plan_first_product(const Problem& problem, Path path, Plan& plan) {
   const bool gated = problem.weights[Op::kGate] != nullptr;
   const Activation activation = problem.node.as<Op>().activation;
-  MatmulPlan matmul{.tokens = static_cast<int>(std::max<int64_t>(problem.inputs[Op::kX].rows(), 1)),
-                    .output_dtype = problem.outputs[0].dtype,
-                    .first = describe(problem, path, *problem.weights[Op::kUp], gated, activation)};
+  MatmulPlan matmul{
+      .tokens = static_cast<int>(std::max<int64_t>(problem.inputs[Op::kX].rows(), 1)),
+      .output_dtype = problem.outputs[0].dtype == DType::f32 ? DType::f32 : DType::bf16,
+      .first = describe(problem, path, *problem.weights[Op::kUp], gated, activation)};
   const Product& first = matmul.first;
   plan.weights.push_back(
       {Op::kUp, &fragment_layout(first.weights.mma), gated ? Op::kGate : kAbsent});
-  matmul.workspace.x = plan_input(plan, first, matmul.tokens, first.columns);
+  if (problem.inputs[Op::kX].dtype != DType::u8) {
+    matmul.workspace.x = plan_input(plan, first, matmul.tokens, first.columns);
+  }
   return matmul;
 }
 
@@ -121,9 +158,8 @@ void follow_previous(const Problem& problem, MatmulPlan& matmul, Plan& plan) {
 
 template <Path kPath, Fitter* kFit>
 PlanOrRejection plan_linear(const Problem& problem) {
-  if (const auto op = problem.node.as<LinearOp>(); op.input_amax != 0 || op.rounding.rounds()) {
-    return Rejection{"it neither reads FP8 codes nor rounds its output"};
-  }
+  const auto op = problem.node.as<LinearOp>();
+  if (auto rejection = check_codes(problem)) return *rejection;
   if (auto rejection = check_sizes(problem, problem.inputs[LinearOp::kX].rows())) return *rejection;
   Plan plan;
   MatmulPlan matmul = plan_first_product<LinearOp>(problem, kPath, plan);
@@ -131,6 +167,11 @@ PlanOrRejection plan_linear(const Problem& problem) {
   const Fit fit = kFit(product, {.tokens = matmul.tokens}, problem.device);
   if (!fit.refusal.empty()) return Rejection{fit.refusal};
   if (kPath == Path::stream) follow_previous(problem, matmul, plan);
+  if (op.input_amax != 0) product.x_step = op.input_amax / kE4M3Max;
+  plan_rounding(matmul, kPath, op.rounding, matmul.tokens, product.features, problem.device);
+  if (matmul.rounds_apart()) {
+    matmul.workspace.unrounded = reserve(plan, int64_t{2} * matmul.tokens * product.features);
+  }
   if (product.splits > 1) {
     const int64_t rows = int64_t{product.splits} * round_up(matmul.tokens, kTileTokenStep);
     matmul.workspace.split_sums = reserve(plan, rows * product.weights.panels * kPanelRows * 4);
@@ -187,11 +228,10 @@ PlanOrRejection plan_moe(const Problem& problem) {
   workspace.expert_outputs =
       reserve(plan, pairs * aligned_bf16_columns(matmul.second.features) * 2);
   workspace.pair_shares = reserve(plan, pairs * 4);
-  matmul.inner_rounding = {teams_for({DType::bf16, {pairs, hidden_columns}}, problem.device),
-                           {op.inner_format, op.inner_amax},
-                           DType::bf16};
+  plan_rounding(matmul, kPath, {op.inner_format, op.inner_amax}, pairs, hidden_columns,
+                problem.device);
 
-  const bool adjacent = !op.rounds_inner() && !workspace.hidden_x.needed;
+  const bool adjacent = !matmul.rounds_apart() && !workspace.hidden_x.needed;
   if (kPath == Path::stream) {
     const bool large = size_rings(matmul.first, false, problem.device);
     size_rings(matmul.second, large && adjacent, problem.device);

@@ -79,6 +79,8 @@ struct Product {
   int x_row_bytes = 0;     // Padded with zeros to whole pieces.
   bool gated = false;
   Activation activation = Activation::none;
+  float x_step = 1;         // Of an input that arrives as codes.
+  OutputRounding rounding;  // Only what the main loop's own epilogue does.
 
   bool portable = false;  // The kernel uses nothing that sm_80 lacks.
   bool light = false;
@@ -110,6 +112,7 @@ struct MatmulWorkspace {
   ConvertedInput x;
   ConvertedInput hidden_x;
   int64_t split_sums = 0;      // See split_sums_index.
+  int64_t unrounded = 0;       // bf16 [tokens, features]
   int64_t hidden = 0;          // bf16 [pairs, aligned features]
   int64_t expert_outputs = 0;  // bf16 [pairs, aligned features]
   int64_t pair_shares = 0;     // f32 [pairs]
@@ -124,17 +127,20 @@ struct MatmulWorkspace {
 constexpr int kCounterStride = 32;
 
 struct MatmulPlan {
+  constexpr bool rounds_apart() const { return rounding.op.format != Format::fp32; }
+
   int tokens = 0;
   DType output_dtype = DType::bf16;
   Product first;
   MatmulWorkspace workspace;
+  // Unless its format is fp32, a launch of its own rounds the first product's output.
+  QuantizeSizes rounding{.op = {Format::fp32}};
   float norm_epsilon = 0;  // Of an absorbed norm.
 
   // Experts only.
   Product second;
   int experts = 0;
   MoeOp moe;
-  QuantizeSizes inner_rounding;
   // The second product starts on a tile once this many warps of the first have finished it. If 0,
   // it waits for the whole of the first.
   int tile_arrivals = 0;

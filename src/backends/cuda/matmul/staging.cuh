@@ -23,12 +23,16 @@ class StagedRows {
 
   NYBBLE_DEVICE uint32_t address(int place) const { return memory_ + place * row_bytes_; }
 
+  // Codes land where `narrow` would leave them.
   template <class ForEachRow>
-  NYBBLE_DEVICE void start_copying(const ProductArgs& args, const ForEachRow& for_each_row) const {
+  NYBBLE_DEVICE void start_copying(const ProductArgs& args, const ForEachRow& for_each_row,
+                                   bool codes = false) const {
     const int x_row_bytes = args.product.x_row_bytes;
     for_each_piece([&](int offset) {
-      const bool inside = offset < x_row_bytes;
-      const std::byte* from = args.x + (inside ? offset : 0);
+      const int x_offset =
+          codes ? offset - offset / (2 * kChunkInputBytes) * kChunkInputBytes : offset;
+      const bool inside = x_offset < x_row_bytes;
+      const std::byte* from = args.x + (inside ? x_offset : 0);
       for_each_row([&](int place, int row) {
         copy_async_16(address(place) + offset, from + int64_t{row} * x_row_bytes, inside);
       });

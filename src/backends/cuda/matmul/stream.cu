@@ -266,15 +266,17 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   // The partial sums are not in use yet.
   auto* partials = reinterpret_cast<StagedRows::Partials*>(shared);
   static_assert(2 * sizeof *partials <= kRingsOffset);
+  const bool codes = Decoder::kMma == Mma::e4m3 && !kRouted && operands.product.x_type != Mma::bf16;
   if (kRole != Role::first_product) wait_for_previous_kernel();
   if (normalizes) {
     staged.normalize(operands, args.norm, tokens, gains, partials[0]);
   } else if (kRole != Role::first_product) {
-    staged.start_copying(operands, for_each_row);
+    staged.start_copying(operands, for_each_row, codes);
   }
   wait_for_async_copies<0>();
   if constexpr (Decoder::kMma != Mma::bf16) {
-    staged.narrow<Decoder::kMma>(for_each_row, partials[1], books.x_scales);
+    if (!codes) staged.narrow<Decoder::kMma>(for_each_row, partials[1], books.x_scales);
+    if (codes) books.x_scales[lane] = operands.product.x_step;
   }
   __syncthreads();
 

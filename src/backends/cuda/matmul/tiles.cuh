@@ -5,6 +5,7 @@
 
 #include "backends/cuda/matmul/hopper.cuh"
 #include "backends/cuda/matmul/kernels.cuh"
+#include "backends/cuda/ops/rounding.cuh"
 
 namespace nybble::cuda {
 
@@ -200,7 +201,12 @@ NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, in
       const uint4 run = *reinterpret_cast<const uint4*>(&turn[token][lane % kRuns * 16]);
       if (!needed || first + token >= tile.count) continue;
       const int64_t index = int64_t{tile.first + first + token} * args.out_columns + feature;
-      *reinterpret_cast<uint4*>(static_cast<uint16_t*>(args.out) + index) = run;
+      if (!kPortable && args.product.rounding.rounds()) {
+        write_rounded<Format::nvfp4, Format::fp8>(args.product.rounding,
+                                                  {run.x, run.y, run.z, run.w}, args.out, index);
+      } else {
+        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(args.out) + index) = run;
+      }
     }
     __syncwarp();
   }
@@ -260,7 +266,7 @@ NYBBLE_DEVICE void consume_items(const TiledArgs& args, int warp, const Multiply
       for (int i = 0; i < kLaneGains; ++i) {
         const int token = i * kWarpThreads + lane;
         const bool scaled = operands.x_scales != nullptr && token < work.tile.count;
-        gains[i] = scaled ? operands.x_scales[work.tile.first + token] : 1;
+        gains[i] = scaled ? operands.x_scales[work.tile.first + token] : operands.product.x_step;
       }
     };
 
