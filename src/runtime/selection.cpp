@@ -3,9 +3,12 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 #include <utility>
 
 #include "core/error.h"
+#include "core/log.h"
 
 namespace nybble {
 namespace {
@@ -17,14 +20,20 @@ bool matches(const std::string& pattern, const KernelEntry& kernel) {
   return fnmatch(pattern.c_str(), kernel.name.c_str(), 0) == 0;
 }
 
+void warn_once(const std::string& message) {
+  static std::mutex mutex;
+  static std::set<std::string> given;
+  std::unique_lock lock(mutex);
+  const bool is_new = given.insert(message).second;
+  lock.unlock();
+  if (is_new) warn(message);
+}
+
 PlanOrRejection consider(const KernelEntry& kernel, std::span<const KernelEntry> kernels,
                          const Problem& problem, const KernelOptions& filter,
                          const std::vector<WeightUse>* packed) {
   for (const std::string& pattern : filter.excluded) {
     if (matches(pattern, kernel)) return Rejection{text("excluded by '{}'", pattern)};
-  }
-  for (const auto& [pattern, reason] : problem.device.barred) {
-    if (matches(pattern, kernel)) return Rejection{reason};
   }
   if (filter.moe_overlap == MoeOverlap::off && kernel.name.ends_with(kOverlapSuffix)) {
     return Rejection{"moe_overlap is off"};
@@ -38,6 +47,11 @@ PlanOrRejection consider(const KernelEntry& kernel, std::span<const KernelEntry>
   const Plan* plan = std::get_if<Plan>(&result);
   if (plan != nullptr && packed != nullptr && weight_uses(problem, *plan) != *packed) {
     return Rejection{"it needs the weights in another layout than the one chosen at load"};
+  }
+  for (const auto& [pattern, reason] : problem.device.barred) {
+    if (plan == nullptr || !matches(pattern, kernel)) continue;
+    warn_once(text("a slower kernel runs, because {}", reason));
+    return Rejection{reason};
   }
   return result;
 }

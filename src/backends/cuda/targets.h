@@ -2,6 +2,7 @@
 
 // What is known of cards without asking one, for both the library and the plug-in.
 
+#include <algorithm>
 #include <array>
 #include <cctype>
 #include <string>
@@ -38,6 +39,8 @@ inline constexpr std::array kTargets{
     Target{"future", 130, 128, 99, 24, 1.792e12, 209e12},
 };
 
+// What sm_89 and sm_90 added, every later card has too, except for wgmma.
+constexpr int feature_level(int architecture) { return std::clamp(architecture, 88, 90); }
 // Data-centre Blackwell and Rubin, whose FP4 products need tensor memory.
 constexpr bool has_tensor_memory(int architecture) { return architecture / 10 == 10; }
 // Desktop Blackwell, whose mma.sync takes FP4 with block scales.

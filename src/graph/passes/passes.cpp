@@ -26,6 +26,7 @@ void run_passes(Graph& graph, DType compute_dtype) {
     remove_dead_code(graph);
   }
   assign_precision(graph, compute_dtype);
+  mark_rounded_inputs(graph);
 }
 
 }  // namespace nybble

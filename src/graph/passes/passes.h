@@ -61,6 +61,9 @@ void fuse_residual_norm(Graph& graph);
 // Drops the nodes that no output depends on, then the weights that no node uses.
 void remove_dead_code(Graph& graph);
 
+// Tells linear layers and experts how their input has been rounded, if it has.
+void mark_rounded_inputs(Graph& graph);
+
 // Inserts casts so that each op gets the types that its InputKinds ask for.
 void assign_precision(Graph& graph, DType compute_dtype);
 

@@ -1,3 +1,4 @@
+#include "backends/cuda/matmul/block_scales.h"
 #include "checkpoint/stored_source.h"
 #include "formats/scalars.h"
 #include "formats/shapes.h"
@@ -173,6 +174,23 @@ TEST_F(Golden, EveryProducersFileDecodes) {
                 std::vector<float>(expected.begin() + 11L * 256, expected.end()));
       EXPECT_LT(relative_error(expected, x.floats()), 0.25);
     }
+  }
+}
+
+TEST_F(Golden, BlackwellsScalesLieWhereTorchaoPutsThem) {
+  const TensorMap tensors = file("swizzle_128x4");
+  ASSERT_FALSE(tensors.empty());
+  for (const auto& [name, linear] : tensors) {
+    if (!name.ends_with(".linear")) continue;
+    const std::vector<uint8_t> scales = list_of(bytes_of(linear));
+    const std::vector<uint8_t> expected =
+        list_of(bytes_of(tensors.at(name.substr(0, name.find('.')) + ".swizzled")));
+    std::vector<uint8_t> swizzled(expected.size());
+    const auto blocks = static_cast<int>(linear.shape[1]);
+    for (int i = 0; i < std::ssize(scales); ++i) {
+      swizzled.at(cuda::swizzled_scale(i / blocks, i % blocks, blocks)) = scales[i];
+    }
+    EXPECT_EQ(swizzled, expected) << name;
   }
 }
 

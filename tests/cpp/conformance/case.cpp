@@ -1,6 +1,27 @@
 #include "conformance/case.h"
 
+#include "formats/block_codec.h"
+
 namespace nybble::test {
+
+decltype(Step::edit) rounded_input(const QuantizeOp& op) {
+  return [=](std::span<const Tensor> inputs) {
+    const int64_t width = inputs[0].shape.back();
+    const int64_t group = encoding_of(op.format).group;
+    for (int64_t first = 0; first < inputs[0].count(); first += width) {
+      const std::span<float> row = floats(inputs[0]).subspan(first, width);
+      float largest = 0;
+      for (float& x : row) {
+        if (first / width % 64 == 3) x *= 2e-5F;
+        largest = std::max(largest, std::abs(x));
+      }
+      for (int64_t at = 0; at < width; at += group) {
+        fake_quantize_block(op.format, &row[at], std::min(group, width - at),
+                            op.amax == 0 ? largest : op.amax);
+      }
+    }
+  };
+}
 
 std::vector<Encoding> all_encodings() {
   std::vector<Encoding> encodings;

@@ -71,6 +71,9 @@ inline TestWeights::Edit scale_rows(float factor) {
   };
 }
 
+// Rounds the first input as a QuantizeOp would have. One token in 64 is far below the others.
+decltype(Step::edit) rounded_input(const QuantizeOp& op);
+
 std::vector<Encoding> all_encodings();
 
 // `dtype` is the device's compute type.

@@ -1,6 +1,7 @@
 // Every kernel of every back end against its op's reference. To run a part:
 //
 //   test_conformance --gtest_filter='*cuda_linear'
+//   test_conformance --gtest_filter='*cuda_*_as_a100'
 
 #include <gtest/gtest.h>
 
@@ -34,16 +35,18 @@ std::vector<std::string> ops_with_kernels() {
   return ops;
 }
 
+Cases cases_of(const std::string& op, const Device& device) {
+  Cases found = all_cases(device.compute_dtype());
+  std::erase_if(found, [&](const Case& test) { return test.node().op != op; });
+  return found;
+}
+
 class Kernels : public testing::TestWithParam<std::tuple<DeviceKind, std::string>> {
  protected:
   static DeviceKind kind() { return std::get<DeviceKind>(GetParam()); }
   static const std::string& op() { return std::get<std::string>(GetParam()); }
 
-  static Cases cases(const Device& device) {
-    Cases found = all_cases(device.compute_dtype());
-    std::erase_if(found, [](const Case& test) { return test.node().op != op(); });
-    return found;
-  }
+  static Cases cases(const Device& device) { return cases_of(op(), device); }
 
   // The CPU is described with every instruction set, so that no kernel drops out of the plans.
   static Device planned_device() {
@@ -83,28 +86,54 @@ class Kernels : public testing::TestWithParam<std::tuple<DeviceKind, std::string
   }
 };
 
-TEST_P(Kernels, MatchTheReference) {
-  if (kind() == DeviceKind::cuda && !cuda::gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
-  const std::shared_ptr<Backend> backend = kind() == DeviceKind::cpu ? cpu::open() : cuda::open();
-  for (const Case& test : cases(backend->device())) {
-    for (const std::string& failure : run_case(test, *backend, kernels_of(kind()))) {
+void expect_conformance(Backend& backend, const std::string& op) {
+  for (const Case& test : cases_of(op, backend.device())) {
+    for (const std::string& failure : run_case(test, backend, kernels_of(backend.device().kind))) {
       ADD_FAILURE() << failure;
     }
   }
 }
 
+TEST_P(Kernels, MatchTheReference) {
+  if (kind() == DeviceKind::cuda && !cuda::gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
+  expect_conformance(*(kind() == DeviceKind::cpu ? cpu::open() : cuda::open()), op());
+}
+
+// The GPU stands in for the cards at both ends of the portable path.
+class OtherCards : public testing::TestWithParam<std::tuple<std::string, std::string>> {};
+
+TEST_P(OtherCards, MatchTheReference) {
+  if (!cuda::gpu_present()) GTEST_SKIP() << "needs an NVIDIA GPU";
+  const auto& [op, target] = GetParam();
+  if (target != "a100" && cuda::open()->device().architecture < 90) GTEST_SKIP() << "needs sm_90";
+  expect_conformance(*cuda::open(0, target), op);
+}
+
+std::string name_with_card(const testing::TestParamInfo<OtherCards::ParamType>& info) {
+  return "cuda_" + std::get<0>(info.param) + "_as_" + std::get<1>(info.param);
+}
+
+INSTANTIATE_TEST_SUITE_P(Conformance, OtherCards,
+                         testing::Combine(testing::ValuesIn(ops_with_kernels()),
+                                          testing::Values("a100", "rtx5090")),
+                         name_with_card);
+INSTANTIATE_TEST_SUITE_P(Library, OtherCards, testing::Values(std::tuple("linear", "b200")),
+                         name_with_card);
+
 // As in a model: the layouts are settled at the first size and must serve all the others.
 TEST_P(Kernels, CoverEveryCaseFromOneCopyOfTheWeights) {
-  const Device device = planned_device();
-  const Cases all = cases(device);
+  const Cases all = cases(planned_device());
   EXPECT_FALSE(all.empty());
-  for (const Case& test : all) {
-    for (const ActivationMode mode : modes_for(test, device)) {
-      try {
-        const CompiledGraph compiled(test.graph, device, kernels_of(kind()), {.activations = mode});
-        for (const Step& step : test.steps) compiled.schedule(step.sizes);
-      } catch (const Error& error) {
-        ADD_FAILURE() << test.name << ": " << error.what();
+  for (const Device& device : known_devices()) {
+    for (const Case& test : all) {
+      for (const ActivationMode mode : modes_for(test, device)) {
+        try {
+          const CompiledGraph compiled(test.graph, device, kernels_of(kind()),
+                                       {.activations = mode});
+          for (const Step& step : test.steps) compiled.schedule(step.sizes);
+        } catch (const Error& error) {
+          ADD_FAILURE() << test.name << ": " << error.what();
+        }
       }
     }
   }
@@ -129,6 +158,8 @@ TEST_P(Kernels, AreEachChosenForSomeCaseOnSomeDevice) {
   }
   for (const KernelEntry& kernel : kernels_of(kind())) {
     if (kernel.op != op()) continue;
+    // These pay only at sizes too large for a case. The tests of whole models see them chosen.
+    if (kernel.name.ends_with(".fp4") || kernel.name.ends_with(".cublaslt")) continue;
     const bool on_request_only = kernel.name == "cuda.attention.wgmma";  // See docs/cuda.md.
     EXPECT_EQ(chosen.contains(kernel.name), !on_request_only) << kernel.name;
   }

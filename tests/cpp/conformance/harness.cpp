@@ -35,9 +35,10 @@ void round_to_int8(std::span<float> row) {
 }
 
 // What a GPU rounds a weight's input to in the `fp8` mode, if anything.
-std::optional<Format> narrow_format(const Weight& weight) {
+std::optional<Format> narrow_format(const Weight& weight, const Device& device) {
   const Encoding& encoding = weight.encoding;
   if (encoding == encoding_of(Format::int8)) return Format::int8;
+  if (device.architecture < 89) return std::nullopt;
   if (encoding == encoding_of(Format::fp8) || encoding == encoding_of(Format::fp8_block) ||
       encoding == encoding_of(Format::mxfp4)) {
     return Format::fp8;
@@ -160,7 +161,7 @@ class CaseRun {
     interpreter_.round_activations = [this](size_t slot, std::span<float> row) {
       const Weight& weight = test_.graph.weights[test_.node().weights[slot]];
       if (mode_ == ActivationMode::int8 && takes_int8(weight)) round_to_int8(row);
-      const std::optional<Format> narrow = narrow_format(weight);
+      const std::optional<Format> narrow = narrow_format(weight, backend_.device());
       if (mode_ == ActivationMode::fp8 && narrow) round_to_narrow(*narrow, row);
     };
     expected_.clear();
@@ -204,7 +205,8 @@ class CaseRun {
  private:
   bool chains_fp8_products(const Choice& choice) const {
     return mode_ == ActivationMode::fp8 && choice.kernel->name.starts_with("cuda.moe.wgmma") &&
-           narrow_format(test_.graph.weights[test_.node().weights[MoeOp::kUp]]) == Format::fp8;
+           narrow_format(test_.graph.weights[test_.node().weights[MoeOp::kUp]],
+                         backend_.device()) == Format::fp8;
   }
 
   void run_step(size_t step, const Problem& problem, const Choice& choice,
@@ -270,7 +272,9 @@ std::vector<ActivationMode> modes_for(const Case& test, const Device& device) {
       std::ranges::any_of(test.graph.weights, takes_int8)) {
     return {ActivationMode::full, ActivationMode::int8};
   }
-  const auto has_narrow = [](const Weight& weight) { return narrow_format(weight).has_value(); };
+  const auto has_narrow = [&](const Weight& weight) {
+    return narrow_format(weight, device).has_value();
+  };
   if (device.kind == DeviceKind::cuda && multiplies &&
       std::ranges::any_of(test.graph.weights, has_narrow)) {
     return {ActivationMode::full, ActivationMode::fp8};

@@ -230,6 +230,26 @@ void add_input_codes(Cases& cases) {
   }
 }
 
+// What block-scaled tensor cores take.
+void add_rounded_inputs(Cases& cases, DType dtype) {
+  for (const QuantizeOp x :
+       {QuantizeOp{Format::nvfp4, 4}, {Format::nvfp4}, {Format::mxfp8}, {Format::mxfp4}}) {
+    const bool mx = x.format != Format::nvfp4;
+    add(cases, dtype,
+        {.name = text("x rounded to {} with amax {}", to_string(x.format), x.amax),
+         .encoding = encoding_of(mx ? Format::mxfp4 : Format::nvfp4),
+         .inputs = x.amax == 0 ? 150 : 1120,
+         .outputs = 267,
+         .op = {.activation = mx ? Activation::silu : Activation::none,
+                .x_format = x.format,
+                .x_amax = x.amax},
+         .gate = mx,
+         .bias = x.amax == 0,
+         .steps = steps_at({1, 13, 150}, rounded_input(x)),
+         .edit_up = x.amax == 0 ? TestWeights::Edit{} : sweep_exponents});
+  }
+}
+
 // The form that the passes give the projections of queries, keys and values, here at rank 3.
 void add_joined(Cases& cases, DType dtype) {
   Case test{.name = "three matrices joined, with different global scales",
@@ -257,6 +277,7 @@ void add_linear_cases(Cases& cases, DType dtype) {
   add_epilogues(cases, dtype);
   add_shapes(cases, dtype);
   add_scales(cases, dtype);
+  add_rounded_inputs(cases, dtype);
   add_joined(cases, dtype);
   if (dtype == DType::bf16) {  // The CPU leaves these to ops of their own.
     add_rounding(cases, dtype);

@@ -207,7 +207,9 @@ void add_inner_rounding(Cases& cases, DType dtype) {
     add(cases, dtype,
         {.name = text("rounded to {} with amax {}", to_string(inner.format), inner.amax),
          .encoding = encoding_of(Format::bf16),
-         .down_encoding = encoding_of(Format::fp8),
+         .down_encoding = encoding_of(inner.format == Format::nvfp4   ? Format::nvfp4
+                                      : inner.format == Format::mxfp8 ? Format::mxfp4
+                                                                      : Format::fp8),
          .width = 150,
          .op = {.activation = Activation::none,
                 .top_k = 2,
@@ -215,6 +217,16 @@ void add_inner_rounding(Cases& cases, DType dtype) {
                 .inner_amax = inner.amax},
          .gate = false,
          .steps = steps_at({1, 4, 70}, one_hot)});
+  }
+}
+
+void add_rounded_inputs(Cases& cases, DType dtype) {
+  for (const QuantizeOp x : {QuantizeOp{Format::nvfp4, 4}, {Format::mxfp8}}) {
+    add(cases, dtype,
+        {.name = text("x rounded to {}", to_string(x.format)),
+         .encoding = encoding_of(x.format == Format::nvfp4 ? Format::nvfp4 : Format::mxfp4),
+         .op = {.top_k = 2, .x_format = x.format, .x_amax = x.amax},
+         .steps = steps_at({1, 40, 300}, rounded_input(x))});
   }
 }
 
@@ -252,6 +264,7 @@ void add_moe_cases(Cases& cases, DType dtype) {
   add_routing(cases, dtype);
   add_routers(cases, dtype);
   add_inner_rounding(cases, dtype);
+  add_rounded_inputs(cases, dtype);
   add_sizes(cases, dtype);
 }
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "backends/cuda/matmul/schedule.h"
+#include "backends/cuda/targets.h"
 #include "core/error.h"
 
 namespace nybble::cuda {
@@ -20,18 +21,31 @@ constexpr double kRingTurn = 0.8;  // What it takes to refill a whole ring.
 
 constexpr double kNarrowing = 0.4;  // Of 4,096 staged activations.
 
+constexpr int kLargestChunkBytes = Decoder<NativeCodes<Mma::e4m3>, SumScales>{}.chunk_bytes();
 constexpr int kPrefetchBytes = 24 << 20;  // Within the L2 cache.
 constexpr int kDriverBytes = 1024;        // Of shared memory, in each block.
 
 double stream_chunk_microseconds(int tokens) { return tokens > 8 ? 0.024 : 0.0175; }
 double tile_chunk_microseconds(int tokens) { return 0.3 + 0.0032 * tokens; }
 double portable_chunk_microseconds(int tokens) { return 0.3 + 0.005 * tokens; }
+double scaled_chunk_microseconds(int tokens) { return 0.35 + 0.001 * tokens; }
 double tile_store_microseconds(int tokens) { return 0.4 + 0.008 * tokens; }
 
 // One panel's chunk on the tensor cores, which on desktop cards are slower than the decoders.
 double product_microseconds(int tokens, const Device& device) {
   return 2e6 * kPanelRows * kChunkSlots * round_up(tokens, 8) * device.processors /
          device.flops_per_second;
+}
+
+// Over bf16, by the data sheets.
+double scaled_speed_up(const Product& product) {
+  if (!product.block_scaled()) return 1;
+  return product.x_blocks.format == Format::nvfp4 ? 4 : 2;
+}
+
+double encoding_microseconds(const Product& product, const Load& load, const Device& device) {
+  const double rows = load.row_per_pair ? load.pairs() : load.tokens;
+  return kStreamLaunch + 3e6 * rows * product.columns / device.bytes_per_second;
 }
 
 // The matrices that uniform routing is expected to touch.
@@ -95,8 +109,10 @@ Fit lay_out_tiles(Product& product, const Load& load, const Device& device) {
   const double chunk_bytes =
       std::min(weights.panels, kTilePanels) * weights.chunk_bytes + tokens * kChunkInputBytes;
   const double chunk = std::max(
-      {product.portable ? portable_chunk_microseconds(tokens) : tile_chunk_microseconds(tokens),
-       1.05 * kTilePanels * product_microseconds(tokens, device),
+      {product.block_scaled() ? scaled_chunk_microseconds(tokens)
+       : product.portable     ? portable_chunk_microseconds(tokens)
+                              : tile_chunk_microseconds(tokens),
+       1.05 * kTilePanels * product_microseconds(tokens, device) / scaled_speed_up(product),
        chunk_bytes / kProcessorBytesPer});
   const double item = product.split_chunks * chunk + tile_store_microseconds(tokens);
   const double split_bytes = 8.0 * product.splits * load.tokens * weights.panels * kPanelRows;
@@ -175,8 +191,7 @@ Fit choose_tiles(Product& product, const Load& load, const Device& device) {
   const int alignment = portable ? 0 : kSwizzleBytes;
   int64_t room = device.shared_bytes_per_block - alignment -
                  (portable ? kPortableStaticBytes : kTiledStaticBytes);
-  const int largest_chunk_bytes =
-      load.routed() ? kPanelRows * kChunkInputBytes : weights.chunk_bytes;
+  const int largest_chunk_bytes = load.routed() ? kLargestChunkBytes : weights.chunk_bytes;
   int most_tokens = portable ? kPortableMaxTokens : kTileMaxTokens;
   while (most_tokens > kTileTokenStep &&
          2 * tiled_stage_bytes(largest_chunk_bytes, most_tokens, 1) > room) {
@@ -271,6 +286,24 @@ Fit fit_portable(Product& product, const Load& load, const Device& device) {
   if (device.architecture == 90) return {.refusal = "is for cards without wgmma"};
   product.portable = true;
   return choose_tiles(product, load, device);
+}
+
+Fit fit_scaled(Product& product, const Load& load, const Device& device) {
+  if (!has_block_scaled_mma(device.architecture)) return {.refusal = "needs sm_120 or sm_121"};
+  Fit fit = fit_portable(product, load, device);
+  if (product.block_scaled()) fit.microseconds += encoding_microseconds(product, load, device);
+  return fit;
+}
+
+// The weights are read, written and read again, and so are the sums.
+Fit fit_library(Product& product, const Load& load, const Device& device) {
+  if (!has_tensor_memory(device.architecture)) return {.refusal = "needs sm_100 or its family"};
+  product.portable = true;
+  const double outputs = static_cast<double>(load.tokens) * product.weights.panels * kPanelRows;
+  const double flops_per_second = 0.7 * device.flops_per_second * scaled_speed_up(product);
+  return {3 * kTiledLaunch + encoding_microseconds(product, load, device) +
+          4 * read_microseconds(product, load, device) + 6e6 * outputs / device.bytes_per_second +
+          2e6 * outputs * product.columns / flops_per_second};
 }
 
 // Part of the last wave is won back, and each tile pays for announcing that it is finished.

@@ -32,6 +32,8 @@ struct Fit {
 Fit fit_stream(Product& product, const Load& load, const Device& device);
 Fit fit_tiled(Product& product, const Load& load, const Device& device);
 Fit fit_portable(Product& product, const Load& load, const Device& device);
+Fit fit_scaled(Product& product, const Load& load, const Device& device);
+Fit fit_library(Product& product, const Load& load, const Device& device);
 
 // The microseconds saved if the second product starts on each tile that the first has finished.
 double overlap_gain(const Fit& first);

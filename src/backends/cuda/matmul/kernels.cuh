@@ -28,6 +28,10 @@ struct InputNorm {
   float share = 0;  // One over the number of columns.
 };
 
+// The same for a block-scaled product. The rows are already rounded, and each gets a gain.
+void encode_records(const Product& product, const void* x, int rows, int stride, std::byte* records,
+                    float* gains, Stream stream);
+
 // The few-token kernel. For experts it routes the tokens and finds the pairs' shares itself, and
 // both products write one row per pair.
 void stream_linear(const ProductArgs& args, int tokens, const InputNorm& norm, Stream stream);
@@ -46,8 +50,12 @@ struct TileList {
 };
 
 void multiply_tiles(const ProductArgs& args, const TileList& list, Stream stream);
-// What that calls for a portable product.
+// What that calls for a portable product, and for a block-scaled one.
 void multiply_portable_tiles(const ProductArgs& args, const TileList& list, Stream stream);
+void multiply_scaled_tiles(const ProductArgs& args, const TileList& list, Stream stream);
+
+// A whole linear layer, from bf16 rows that are already rounded. See LibraryWorkspace.
+void multiply_by_library(ProductArgs args, int tokens, std::byte* workspace, Stream stream);
 
 // Adds the sums of a linear layer's splits, in their order, and finishes them.
 void finish_splits(const ProductArgs& args, int tokens, const float4* split_sums, Stream stream);

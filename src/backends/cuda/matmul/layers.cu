@@ -21,9 +21,11 @@ void feed(ProductArgs& product, const void* x, int rows, int stride, const Conve
   if (!input.needed) return;
   auto* converted = in_workspace<std::byte>(args, input.rows);
   auto* scales = in_workspace<float>(args, input.scales);
-  convert_rows(product.product, x, rows, stride, converted, scales, args.stream);
+  const bool scaled = product.product.block_scaled();
+  (scaled ? encode_records : convert_rows)(product.product, x, rows, stride, converted, scales,
+                                           args.stream);
   product.x = converted;
-  if (product.product.x_type != Mma::bf16) product.x_scales = scales;
+  if (scaled || product.product.x_type != Mma::bf16) product.x_scales = scales;
 }
 
 // The product with x, still without its output.
@@ -62,6 +64,9 @@ void launch_linear(const Plan& chosen, const LaunchArgs& args) {
     stream_linear(product, plan.tokens, input_norm(plan, *args.absorbed), args.stream);
   } else if (!kTiled) {
     stream_linear(product, plan.tokens, {}, args.stream);
+  } else if (plan.first.blocks == 0) {
+    multiply_by_library(product, plan.tokens, in_workspace<std::byte>(args, plan.workspace.library),
+                        args.stream);
   } else if (plan.first.splits == 1) {
     multiply_tiles(product, {.tokens = plan.tokens}, args.stream);
   } else {
@@ -131,15 +136,12 @@ void launch_moe(const Plan& chosen, const LaunchArgs& args) {
 }  // namespace
 
 std::vector<NamedLaunch> matmul_launches() {
-  return {{kLinearStream, launch_linear<false>},
-          {kLinearTiled, launch_linear<true>},
-          {kMoeStream, launch_moe<false>},
-          {kMoeTiled, launch_moe<true>},
-          {kMoeOverlapped, launch_moe<true>},
-          {kLinearPortable, launch_linear<true>},
-          {kMoePortable, launch_moe<true>},
-          {kMoePortableOverlapped, launch_moe<true>},
-          {kEmbedding, look_up_rows}};
+  return {{kLinearStream, launch_linear<false>}, {kLinearTiled, launch_linear<true>},
+          {kMoeStream, launch_moe<false>},       {kMoeTiled, launch_moe<true>},
+          {kMoeOverlapped, launch_moe<true>},    {kLinearPortable, launch_linear<true>},
+          {kMoePortable, launch_moe<true>},      {kMoePortableOverlapped, launch_moe<true>},
+          {kLinearScaled, launch_linear<true>},  {kMoeScaled, launch_moe<true>},
+          {kLinearLibrary, launch_linear<true>}, {kEmbedding, look_up_rows}};
 }
 
 }  // namespace nybble::cuda

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/matmul/mma.h"
 #include "backends/cuda/ops/octet.cuh"
+#include "backends/cuda/warp.cuh"
 #include "formats/block_codec.h"
 
 namespace nybble::cuda {
@@ -17,6 +18,15 @@ NYBBLE_DEVICE uint32_t largest_bits(const RawOctet& bf16) {
 #pragma unroll
   for (int i = 0; i < kOctet / 2; ++i) pair = __vmaxu2(pair, bf16.words[i] & 0x7FFF7FFF);
   return max(pair << 16, pair & 0xFFFF0000);
+}
+
+constexpr int kMostRowThreads = 1024;
+
+NYBBLE_DEVICE uint32_t largest_in_block(uint32_t bits) {
+  __shared__ uint32_t by_warp[kMostRowThreads / kWarpThreads];
+  by_warp[warp_index()] = __reduce_max_sync(kAllLanes, bits);
+  __syncthreads();
+  return __reduce_max_sync(kAllLanes, by_warp[min(lane_index(), blockDim.x / kWarpThreads - 1)]);
 }
 
 template <Mma kMma>

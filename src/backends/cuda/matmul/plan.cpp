@@ -9,6 +9,7 @@
 #include "backends/cuda/families.h"
 #include "backends/cuda/matmul/fit.h"
 #include "backends/cuda/matmul/layout.h"
+#include "backends/cuda/matmul/library.h"
 #include "backends/cuda/matmul/schedule.h"
 #include "backends/cuda/planning.h"
 #include "core/error.h"
@@ -22,7 +23,7 @@ namespace {
 constexpr int64_t kMaxColumns = 1 << 20;
 constexpr int64_t kMaxRows = 1 << 24;  // Of weights in a matrix, and of activations.
 
-enum class Path : uint8_t { stream, tiled, overlapped };
+enum class Path : uint8_t { stream, tiled, overlapped, scaled, library };
 
 using Fitter = Fit(Product& product, const Load& load, const Device& device);
 
@@ -52,11 +53,31 @@ Product describe(const Problem& problem, Path path, const Weight& weight, bool g
           .activation = activation};
 }
 
+// Moves a product to the block-scaled tensor cores, if those take its weights and an input that is
+// rounded like this. MXFP8 holds every MXFP4 value.
+void scale_blocks(Product& product, Format rounded, float amax) {
+  const auto has = [&](Format format) {
+    return product.weights.mma == Mma::bf16 && product.weights.encoding == encoding_of(format);
+  };
+  if (has(Format::nvfp4) && rounded == Format::nvfp4) {
+    product.x_blocks = {Format::nvfp4, amax};
+  } else if (has(Format::mxfp4) && (rounded == Format::mxfp8 || rounded == Format::mxfp4)) {
+    product.x_blocks = {Format::mxfp8};
+  } else {
+    return;
+  }
+  product.x_row_bytes = product.weights.chunks * block_record_bytes(product.x_blocks.format);
+}
+
+constexpr const char* kNotBlockScaled =
+    "is for NVFP4 or MXFP4 weights whose activations are rounded to match";
+
 std::string summarize(const Product& product) {
   constexpr std::array kNames{"bf16", "fp8", "int8"};
   return text("{} activations, {} blocks, up to {} tokens, {} stages{}",
-              kNames.at(static_cast<size_t>(product.weights.mma)), product.blocks,
-              product.block_tokens, product.stages,
+              product.block_scaled() ? to_string(product.x_blocks.format)
+                                     : kNames.at(static_cast<size_t>(product.weights.mma)),
+              product.blocks, product.block_tokens, product.stages,
               product.splits > 1 ? text(", {} splits", product.splits) : "");
 }
 
@@ -109,7 +130,8 @@ int64_t reserve(Plan& plan, int64_t bytes) {
 
 // For bf16 rows that are `stride` columns apart.
 ConvertedInput plan_input(Plan& plan, const Product& product, int64_t rows, int stride) {
-  if (product.x_type == Mma::bf16 && 2 * stride == product.x_row_bytes) return {};
+  if (product.x_type == Mma::bf16 && !product.block_scaled() && 2 * stride == product.x_row_bytes)
+    return {};
   return {true, reserve(plan, rows * product.x_row_bytes), reserve(plan, rows * 4)};
 }
 
@@ -117,15 +139,16 @@ ConvertedInput plan_input(Plan& plan, const Product& product, int64_t rows, int 
 template <class Op>
 MatmulPlan plan_first_product(const Problem& problem, Path path, Plan& plan) {
   const bool gated = problem.weights[Op::kGate] != nullptr;
-  const Activation activation = problem.node.as<Op>().activation;
+  const auto op = problem.node.as<Op>();
   MatmulPlan matmul{
       .tokens = static_cast<int>(std::max<int64_t>(problem.inputs[Op::kX].rows(), 1)),
       .output_dtype = problem.outputs[0].dtype == DType::f32 ? DType::f32 : DType::bf16,
-      .first = describe(problem, path, *problem.weights[Op::kUp], gated, activation)};
+      .first = describe(problem, path, *problem.weights[Op::kUp], gated, op.activation)};
+  if (path >= Path::scaled) scale_blocks(matmul.first, op.x_format, op.x_amax);
   const Product& first = matmul.first;
   plan.weights.push_back(
       {Op::kUp, &fragment_layout(first.weights.mma), gated ? Op::kGate : kAbsent});
-  if (problem.inputs[Op::kX].dtype != DType::u8) {
+  if (problem.inputs[Op::kX].dtype != DType::u8 && path != Path::library) {
     matmul.workspace.x = plan_input(plan, first, matmul.tokens, first.columns);
   }
   return matmul;
@@ -166,6 +189,10 @@ PlanOrRejection plan_linear(const Problem& problem) {
   Product& product = matmul.first;
   const Fit fit = kFit(product, {.tokens = matmul.tokens}, problem.device);
   if (!fit.refusal.empty()) return Rejection{fit.refusal};
+  if (kPath >= Path::scaled && !product.block_scaled()) return Rejection{kNotBlockScaled};
+  if (kPath == Path::library) {
+    matmul.workspace.library = reserve(plan, LibraryWorkspace(product, matmul.tokens).bytes);
+  }
   if (kPath == Path::stream) follow_previous(problem, matmul, plan);
   if (op.input_amax != 0) product.x_step = op.input_amax / kE4M3Max;
   plan_rounding(matmul, kPath, op.rounding, matmul.tokens, product.features, problem.device);
@@ -177,7 +204,8 @@ PlanOrRejection plan_linear(const Problem& problem) {
     matmul.workspace.split_sums = reserve(plan, rows * product.weights.panels * kPanelRows * 4);
   }
   plan.microseconds = fit.microseconds;
-  plan.summary = summarize(product);
+  plan.summary = kPath == Path::library ? text("{} activations", to_string(product.x_blocks.format))
+                                        : summarize(product);
   plan.set_parameters(matmul);
   return plan;
 }
@@ -207,6 +235,7 @@ PlanOrRejection plan_moe(const Problem& problem) {
   Plan plan;
   MatmulPlan matmul = plan_first_product<MoeOp>(problem, kPath, plan);
   matmul.second = describe(problem, kPath, down, false, Activation::none);
+  if (kPath == Path::scaled) scale_blocks(matmul.second, op.inner_format, op.inner_amax);
   matmul.experts = static_cast<int>(down.matrices);
   matmul.moe = op;
   plan.weights.push_back({MoeOp::kDown, &fragment_layout(matmul.second.weights.mma)});
@@ -218,6 +247,10 @@ PlanOrRejection plan_moe(const Problem& problem) {
     if (!fit.refusal.empty()) return Rejection{fit.refusal};
     plan.microseconds += fit.microseconds;
     if (kPath == Path::overlapped && !load.row_per_pair) plan.microseconds -= overlap_gain(fit);
+  }
+
+  if (kPath == Path::scaled && !matmul.first.block_scaled() && !matmul.second.block_scaled()) {
+    return Rejection{kNotBlockScaled};
   }
 
   const int64_t pairs = load.pairs();
@@ -271,6 +304,9 @@ std::vector<KernelEntry> matmul_kernels() {
           {kLinearPortable, LinearOp::kName, plan_linear<Path::tiled, fit_portable>},
           {kMoePortable, MoeOp::kName, plan_moe<Path::tiled, fit_portable>},
           {kMoePortableOverlapped, MoeOp::kName, plan_moe<Path::overlapped, fit_portable>},
+          {kLinearScaled, LinearOp::kName, plan_linear<Path::scaled, fit_scaled>},
+          {kMoeScaled, MoeOp::kName, plan_moe<Path::scaled, fit_scaled>},
+          {kLinearLibrary, LinearOp::kName, plan_linear<Path::library, fit_library>},
           {kEmbedding, EmbeddingOp::kName, plan_embedding}};
 }
 

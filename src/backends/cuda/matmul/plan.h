@@ -8,6 +8,7 @@
 #include "backends/cuda/matmul/decoder.h"
 #include "backends/cuda/ops/sizes.h"
 #include "graph/ops/moe.h"
+#include "graph/ops/quantize.h"
 #include "nybble/options.h"
 #include "nybble/tensor.h"
 
@@ -21,6 +22,9 @@ constexpr const char* kMoeOverlapped = "cuda.moe.wgmma.overlap";
 constexpr const char* kLinearPortable = "cuda.linear.mma";
 constexpr const char* kMoePortable = "cuda.moe.mma";
 constexpr const char* kMoePortableOverlapped = "cuda.moe.mma.overlap";
+constexpr const char* kLinearScaled = "cuda.linear.fp4";
+constexpr const char* kMoeScaled = "cuda.moe.fp4";
+constexpr const char* kLinearLibrary = "cuda.linear.cublaslt";
 constexpr const char* kEmbedding = "cuda.embedding";
 
 // Rows of activations are read 16 bytes at a time.
@@ -68,7 +72,12 @@ constexpr int kLightStaticBytes = 11 * 1024 + 256;
 
 // The many-token kernel of every other card, which has fewer registers for a tile.
 constexpr int kPortableMaxTokens = 80;
-constexpr int kPortableStaticBytes = 13 * 1024 + 256;
+constexpr int kPortableStaticBytes = 12800 + 256;
+
+// For block-scaled tensor cores, a token's chunk is its codes and a piece for their scales.
+constexpr int block_record_bytes(Format format) {
+  return kChunkSlots / (format == Format::nvfp4 ? 2 : 1) + kPieceBytes;
+}
 
 // One matrix product, and how it is launched.
 struct Product {
@@ -79,12 +88,14 @@ struct Product {
   int x_row_bytes = 0;     // Padded with zeros to whole pieces.
   bool gated = false;
   Activation activation = Activation::none;
+  // Unless the format is fp32, x is encoded like this, for block-scaled tensor cores.
+  QuantizeOp x_blocks{Format::fp32};
   float x_step = 1;         // Of an input that arrives as codes.
   OutputRounding rounding;  // Only what the main loop's own epilogue does.
 
   bool portable = false;  // The kernel uses nothing that sm_80 lacks.
   bool light = false;
-  int blocks = 0;
+  int blocks = 0;        // None if the product is cuBLASLt's.
   int block_tokens = 0;  // The most that a thread block takes at a time.
   int stages = 0;
   int stage_chunks = 0;
@@ -93,6 +104,8 @@ struct Product {
   // A linear layer with too few tiles for the card is also cut along its columns.
   int splits = 1;
   int split_chunks = 0;
+
+  constexpr bool block_scaled() const { return x_blocks.format != Format::fp32; }
 };
 
 // Where one split's sums of 8 tokens and a panel start, counted in a lane's fours.
@@ -111,6 +124,7 @@ struct ConvertedInput {
 struct MatmulWorkspace {
   ConvertedInput x;
   ConvertedInput hidden_x;
+  int64_t library = 0;         // See LibraryWorkspace.
   int64_t split_sums = 0;      // See split_sums_index.
   int64_t unrounded = 0;       // bf16 [tokens, features]
   int64_t hidden = 0;          // bf16 [pairs, aligned features]

@@ -18,19 +18,32 @@ struct DecodedProducts {
   template <int kTiles>
   NYBBLE_DEVICE void multiply(const StagedChunk& chunk, int lane,
                               Slabs<Sum, kPortableSlabs>& sums) {
+    // Unrolled, the widening of a whole chunk's FP8 codes would be done ahead, and would spill.
+    constexpr bool kRolled =
+        kWidensFp8 && std::is_same_v<typename Decoder::Codes, NativeCodes<Mma::e4m3>>;
     typename Decoder::Loaded loaded[kWarpPanels];
 #pragma unroll
+    for (int panel = 0; panel < kWarpPanels; ++panel) {
+      loaded[panel] = decoder.load(chunk.panels[panel], lane);
+      enter<kTiles>(loaded[panel], panel, sums);
+    }
+#pragma unroll(kRolled ? 1 : kChunkSteps)
     for (int step = 0; step < kChunkSteps; ++step) {
       Fragment a[kWarpPanels];
 #pragma unroll
       for (int panel = 0; panel < kWarpPanels; ++panel) {
-        // Of each load, the compiler keeps only the 16 bytes that are used before the next.
-        if (step * Decoder::kStepWords % 4 == 0)
-          loaded[panel] = decoder.load(chunk.panels[panel], lane);
-        if (step == 0) enter<kTiles>(loaded[panel], panel, sums);
-        decoder.decode(loaded[panel], step, a[panel]);
+        const std::byte* from = chunk.panels[panel];
+        if constexpr (kRolled) {
+          load_words<4>(from + Decoder::word_offset(lane, 0) + step * Decoder::word_offset(0, 4),
+                        a[panel]);
+        } else {
+          // Of each load, the compiler keeps only the 16 bytes that are used before the next.
+          if (step > 0 && step * Decoder::kStepWords % 4 == 0)
+            loaded[panel] = decoder.load(from, lane);
+          decoder.decode(loaded[panel], step, a[panel]);
+        }
       }
-      const uint32_t x = chunk.x_piece(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
+      const uint32_t x = chunk.x_step(lane, step);
 #pragma unroll
       for (int slab = 0; 2 * slab < kTiles; ++slab) {
         uint32_t b[4];
@@ -66,6 +79,7 @@ struct DecodedProducts {
 }  // namespace
 
 void multiply_portable_tiles(const ProductArgs& args, const TileList& list, Stream stream) {
+  if (args.product.block_scaled()) return multiply_scaled_tiles(args, list, stream);
   const PackedShape& weights = args.product.weights;
   with_decoder(weights.encoding, weights.mma, [&]<class Decoder>(Decoder decoder) {
     launch_portable<DecodedProducts<Decoder>>(args, list, decoder, stream);

@@ -30,6 +30,10 @@ struct StagedChunk {
   NYBBLE_DEVICE uint32_t x_piece(int token, int piece) const {
     return x + token * kChunkInputBytes + (piece ^ token % 8) * kPieceBytes;
   }
+  // What a lane gives to load_matrices for one step of the first slab.
+  NYBBLE_DEVICE uint32_t x_step(int lane, int step) const {
+    return x_piece(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2);
+  }
 };
 
 // A panel's chunks are adjacent, so what a request brings into L2 beyond its own bytes is wanted

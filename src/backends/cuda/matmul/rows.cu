@@ -8,14 +8,6 @@ namespace nybble::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMostRowThreads = 1024;
-
-NYBBLE_DEVICE uint32_t largest_in_block(uint32_t bits) {
-  __shared__ uint32_t by_warp[kMostRowThreads / kWarpThreads];
-  by_warp[warp_index()] = __reduce_max_sync(kAllLanes, bits);
-  __syncthreads();
-  return __reduce_max_sync(kAllLanes, by_warp[min(lane_index(), blockDim.x / kWarpThreads - 1)]);
-}
 
 // One block per row.
 template <Mma kMma>

@@ -20,6 +20,12 @@ using SumOf = std::conditional_t<kMma == Mma::int8, int, float>;
       : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
+#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+constexpr bool kWidensFp8 = true;
+#else
+constexpr bool kWidensFp8 = false;
+#endif
+
 // Half a step of E4M3 codes, as f16. Data-centre cards have no mma.sync for FP8, and the compiler's
 // own stand-in takes many more registers.
 NYBBLE_DEVICE void mma_widened(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
@@ -41,14 +47,14 @@ NYBBLE_DEVICE void mma_widened(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t
 template <Mma kMma>
 NYBBLE_DEVICE void mma(SumOf<kMma> (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (kMma == Mma::bf16) mma_bf16(c, a, b0, b1);
-#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
-  if constexpr (kMma == Mma::e4m3) NYBBLE_MMA("f32.e4m3.e4m3.f32", "+f");
-#elif __CUDA_ARCH__ >= 900  // No plan for a card before sm_89 multiplies in FP8.
-  if constexpr (kMma == Mma::e4m3) {
+  if constexpr (kMma == Mma::e4m3 && kWidensFp8) {
     mma_widened(c, a[0], a[1], b0);
     mma_widened(c, a[2], a[3], b1);
-  }
+  } else if constexpr (kMma == Mma::e4m3) {
+#if __CUDA_ARCH__ >= 890  // No plan for an older card multiplies in FP8.
+    NYBBLE_MMA("f32.e4m3.e4m3.f32", "+f");
 #endif
+  }
   if constexpr (kMma == Mma::int8) NYBBLE_MMA("s32.s8.s8.s32", "+r");
 }
 

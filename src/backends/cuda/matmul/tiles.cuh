@@ -144,7 +144,7 @@ constexpr int kTurnRowBytes = kWarpPanels * kPanelRows * 2 + 16;
 template <int kSlabs>
 struct alignas(16) WarpScratch {
   std::byte turn[kTileTokenStep][kTurnRowBytes];
-  float gains[round_up(kSlabs * kTileTokenStep, kWarpThreads)];
+  float gains[kSlabs * kTileTokenStep];
 };
 
 // Finishes and stores a warp's sums, 16 tokens at a time.
@@ -250,10 +250,10 @@ NYBBLE_DEVICE void consume_items(const TiledArgs& args, int warp, const Multiply
                                                    : kTiledStaticBytes));
   const ProductArgs& operands = args.operands;
   const PackedShape& shape = operands.product.weights;
-  const int lane = threadIdx.x % kWarpThreads;
 
   RingPosition position;
   for_each_item(args, [&](const Work& work) {
+    int lane = threadIdx.x % kWarpThreads;
     const int first_panel = work.first_panel + warp * kWarpPanels;
     RowTerms terms[kWarpPanels];
     float gains[kLaneGains];
@@ -270,15 +270,21 @@ NYBBLE_DEVICE void consume_items(const TiledArgs& args, int warp, const Multiply
       }
     };
 
-    // The portable kernel has no registers to hold these through its main loop.
+    // The portable kernel has no registers to hold these through its main loop, nor
+    // anything else that the compiler would work out from the lane beforehand.
     if (!kPortable) load_terms();
     Slabs<Sum, kSlabs> slabs = {};
     multiply(work, lane, position, slabs);
-    if (kPortable) load_terms();
+    if (kPortable) {
+      asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+      __builtin_assume(lane >= 0 && lane < kWarpThreads);
+      load_terms();
+    }
 
 #pragma unroll
     for (int i = 0; i < kLaneGains; ++i) {
-      scratch[warp].gains[i * kWarpThreads + lane] = gains[i];
+      const int token = i * kWarpThreads + lane;
+      if (token < kMaxTokens) scratch[warp].gains[token] = gains[i];
     }
     __syncwarp();
     if (!kLight && args.list.split_sums != nullptr) {
