@@ -14,6 +14,7 @@ from nybble.cli import (
     bench_layer,
     bench_model,
     bench_serve,
+    doctor,
     evaluate,
     explain,
     quantize,
@@ -28,6 +29,7 @@ app.command("serve", context_settings={"token_normalize_func": serve.with_dashes
 app.command("quantize")(quantize.quantize)
 app.command("eval")(evaluate.evaluate)
 app.command("explain")(explain.explain)
+app.command("doctor")(doctor.doctor)
 
 bench = typer.Typer(help="Measure speed against what the hardware allows.")
 bench.command("moe")(bench_layer.bench_moe)
