@@ -22,6 +22,6 @@ install(FILES ${PROJECT_BINARY_DIR}/nybbleConfigVersion.cmake DESTINATION ${pack
 
 # The plug-in is looked for beside the library.
 if(TARGET nybble_cuda_plugin)
-  add_dependencies(nybble nybble_cuda_plugin)
-  install(TARGETS nybble_cuda_plugin DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  add_dependencies(nybble nybble_cuda_plugin nybble-prove)
+  install(TARGETS nybble_cuda_plugin nybble-prove DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()

@@ -16,7 +16,7 @@ set_property(
 
 set(binaries _native)
 if(TARGET nybble_cuda_plugin)
-  list(APPEND binaries nybble_cuda_plugin)
+  list(APPEND binaries nybble_cuda_plugin nybble-prove)
 endif()
 
 install(TARGETS ${binaries} DESTINATION nybble COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,6 +1,5 @@
 # libnybble_cuda.so. It links no NVIDIA shared library: the static runtime finds the driver itself.
-set(NYBBLE_CUDA_ARCHITECTURES 90a-real CACHE STRING "GPU architectures, as in CUDA_ARCHITECTURES")
-set(CMAKE_CUDA_ARCHITECTURES ${NYBBLE_CUDA_ARCHITECTURES})
+include(architectures.cmake)
 enable_language(CUDA)
 if(CMAKE_VERSION VERSION_LESS 3.25.2) # Such as Debian 12's, which does not know this flag of nvcc.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
@@ -22,3 +21,8 @@ target_compile_options(
           -Xfatbin=--compress-all -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
 target_link_libraries(nybble_cuda_plugin PRIVATE nybble_core nybble_self_contained)
 target_link_options(nybble_cuda_plugin PRIVATE LINKER:--no-undefined LINKER:--as-needed)
+
+# The child process in which new kernels prove themselves. It lies beside the plug-in.
+add_executable(nybble-prove ${PROJECT_SOURCE_DIR}/src/prove/main.cpp)
+target_link_libraries(nybble-prove PRIVATE nybble_cuda nybble_self_contained)
+target_link_options(nybble-prove PRIVATE LINKER:--allow-shlib-undefined LINKER:--gc-sections)

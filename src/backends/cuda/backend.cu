@@ -161,7 +161,7 @@ class CudaBackend final : public Backend {
 
   void run(Launch launch, const Plan& plan, const LaunchArgs& args) override {
     const CurrentDevice current(index_);
-    const DependentLaunches dependent(device_.architecture >= 90);
+    const LaunchLimits limits(device_);
     launch(plan, args);
   }
 

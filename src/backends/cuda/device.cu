@@ -9,6 +9,10 @@
 #include "backends/cuda/targets.h"
 #include "core/error.h"
 
+#if __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#error "Hopper's plans use wgmma: in NYBBLE_CUDA_ARCHITECTURES, write 90a-real for 90"
+#endif
+
 namespace nybble::cuda {
 namespace {
 
@@ -41,29 +45,35 @@ __global__ void read_through(uint4* vectors, int64_t count) {
 int require_driver() {
   int version = 0;
   cudaDriverGetVersion(&version);
-  require(version != 0, "cannot use a GPU: no NVIDIA driver was found");
+  require(version != 0,
+          "cannot use a GPU: no NVIDIA driver was found; it needs release 580 or later");
   require(version / 1000 >= CUDART_VERSION / 1000,
-          "cannot use a GPU: this build needs a driver for CUDA {} or later, found one for {}.{}",
+          "cannot use a GPU: this build needs a driver for CUDA {} (release 580) or later, found "
+          "one for {}.{}",
           CUDART_VERSION / 1000, version / 1000, version % 1000 / 10);
   return version;
 }
 
-void require_code_for(const Device& device) {
+// The architecture that the code which this card runs was written for.
+int require_code_for(const Device& device) {
   require(device.architecture >= kTargets.front().architecture,
           "cannot use the {}: it is sm_{}, and nybble needs sm_80 (an A100 or RTX 30) or later",
           device.name, device.architecture);
   cudaFuncAttributes attributes{};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, read_through);
   if (status != cudaErrorNoKernelImageForDevice && status != cudaErrorInvalidDeviceFunction) {
-    return check(status, "start on the GPU");
+    check(status, "start on the GPU");
+    return attributes.ptxVersion;
   }
   cudaGetLastError();
   std::string built;
   for (const int architecture : {__CUDA_ARCH_LIST__}) {
     built += text("{}sm_{}", built.empty() ? "" : ", ", architecture / 10);
   }
-  fail("cannot use the {}: it is sm_{}, and this build has code for {} only", device.name,
-       device.architecture, built);
+  fail(
+      "cannot use the {}: it is sm_{}, and this build has code for {} only; build it again on this "
+      "machine",
+      device.name, device.architecture, built);
 }
 
 }  // namespace
@@ -87,7 +97,11 @@ Card describe_usable_card(int index) {
   device.flops_per_second = nearest.flops_per_second * device.processors / nearest.processors;
 
   const CurrentDevice current(index);
-  require_code_for(device);
+  // Code for an older card runs, but only that card's plans suit it.
+  const int written_for = require_code_for(device);
+  if (feature_level(written_for) < feature_level(device.architecture)) {
+    device.architecture = written_for;
+  }
   return {device, driver_version};
 }
 

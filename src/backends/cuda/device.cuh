@@ -29,19 +29,20 @@ class CurrentDevice {
   int previous_;
 };
 
-// Says, for a while, whether this thread's launches may start before the ones before them end.
-class DependentLaunches {
+// Holds this thread's launches, for a while, to what a device has. It may have less than the GPU,
+// if that stands in for another card.
+class LaunchLimits {
  public:
-  explicit DependentLaunches(bool allowed) : previous_(std::exchange(allowed_, allowed)) {}
-  ~DependentLaunches() { allowed_ = previous_; }
-  DependentLaunches(const DependentLaunches&) = delete;
-  DependentLaunches& operator=(const DependentLaunches&) = delete;
+  explicit LaunchLimits(const Device& device) : previous_(std::exchange(current_, &device)) {}
+  ~LaunchLimits() { current_ = previous_; }
+  LaunchLimits(const LaunchLimits&) = delete;
+  LaunchLimits& operator=(const LaunchLimits&) = delete;
 
-  static bool allowed() { return allowed_; }
+  static const Device* current() { return current_; }
 
  private:
-  static inline thread_local bool allowed_ = true;
-  bool previous_;
+  static inline thread_local const Device* current_ = nullptr;
+  const Device* previous_;
 };
 
 // Throws, with what is needed, unless this build can run on GPU `index`.

@@ -10,11 +10,17 @@
 namespace nybble::cuda {
 namespace {
 
-// Readies `kernel` for the current device, once. Returns whether its code knows how to wait for
-// the kernel before it, which depends on what it was compiled for and not on the card.
-bool prepare(const void* kernel) {
+struct Prepared {
+  // Whether its code knows how to wait for the kernel before it, which depends on what it was
+  // compiled for and not on the card.
+  bool dependent;
+  int64_t static_bytes;
+};
+
+// Readies `kernel` for the current device, once.
+Prepared prepare(const void* kernel) {
   static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, bool> prepared;
+  static std::map<std::pair<int, const void*>, Prepared> prepared;
 
   int device = 0;
   check(cudaGetDevice(&device), "find the current GPU");
@@ -34,7 +40,8 @@ bool prepare(const void* kernel) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "set a kernel's shared memory");
-  return prepared[{device, kernel}] = attributes.ptxVersion >= 90;
+  return prepared[{device, kernel}] = {attributes.ptxVersion >= 90,
+                                       static_cast<int64_t>(attributes.sharedSizeBytes)};
 }
 
 }  // namespace
@@ -46,10 +53,18 @@ void check(cudaError_t status, std::string_view what) {
 }
 
 void launch_untyped(const void* kernel, const LaunchShape& shape, Stream stream, void** arguments) {
+  auto [dependent, static_bytes] = prepare(kernel);
+  if (const Device* device = LaunchLimits::current()) {
+    dependent = dependent && device->architecture >= 90;
+    require(static_bytes + shape.shared_bytes <= device->shared_bytes_per_block,
+            "a kernel needs {} bytes of shared memory, and the {} has {}",
+            static_bytes + shape.shared_bytes, device->name, device->shared_bytes_per_block);
+    require(shape.cluster_blocks == 1 || device->architecture >= 90,
+            "a kernel needs clusters, and the {} has none", device->name);
+  }
   std::array<cudaLaunchAttribute, 2> attributes{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed =
-      prepare(kernel) && DependentLaunches::allowed() ? 1 : 0;
+  attributes[0].val.programmaticStreamSerializationAllowed = dependent ? 1 : 0;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
 

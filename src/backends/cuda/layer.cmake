@@ -1,5 +1,7 @@
 # The .cpp files (registry entries, plans, the loader) need no nvcc. The .cu files are the plug-in.
 target_link_libraries(nybble_cuda PRIVATE ${CMAKE_DL_LIBS})
+set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/loader.cpp
+             PROPERTY COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")
 
 if(NYBBLE_CUDA)
   include(CheckLanguage)

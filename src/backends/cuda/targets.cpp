@@ -28,17 +28,13 @@ Device describe_target(std::string_view target) {
 }
 
 Device imitate(Device card, const Device& target) {
-  // What sm_89 and sm_90 added, every later card has too, except for wgmma.
-  const auto features = [](int architecture) { return std::clamp(architecture, 88, 90); };
-  require(features(card.architecture) >= features(target.architecture),
+  require(feature_level(card.architecture) >= feature_level(target.architecture) &&
+              (target.architecture != 90 || card.architecture == 90),
           "target: the {} (sm_{}) lacks instructions that the plans for {} (sm_{}) use", card.name,
           card.architecture, target.name, target.architecture);
-  const std::string reason = text("the {} cannot run it", card.name);
-  if (target.architecture == 90 && card.architecture != 90) {
-    card.barred.push_back({"*.wgmma*", reason});
-  }
-  if (has_tensor_memory(target.architecture) && !has_tensor_memory(card.architecture)) {
-    card.barred.push_back({"*.cublaslt", reason});
+  // Hopper alone has the instruction in software.
+  if (card.architecture != 90 && !has_block_scaled_mma(card.architecture)) {
+    card.barred.push_back({"*.fp4", text("the {} has no block-scaled mma.sync", card.name)});
   }
   card.name = text("{} as {}", card.name, target.name);
   card.architecture = target.architecture;
