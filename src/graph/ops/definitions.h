@@ -61,7 +61,7 @@ struct Projection {
 
 Projection projection_of(const ReferenceArgs& args, int64_t matrix, Activation activation);
 void project_row(const Projection& projection, std::span<const float> x, std::span<float> y);
-void gather_rows(const Tensor& table, const Tensor& rows, float* output);
+void gather_rows(const Tensor& table, const Tensor& rows, float* output, int64_t first_row = 0);
 void normalize_row(std::span<float> x, const float* gain, float epsilon);
 // Writes f32 `values`, which it may change, to an output of their shape.
 void write_rounded(const OutputRounding& rounding, const Tensor& values, const Tensor& output);

@@ -31,11 +31,15 @@ void check_routing(const MoeOp& op, int64_t experts) {
 
 std::vector<ValueType> infer(const Signature& node) {
   const auto op = node.as<MoeOp>();
-  const int64_t experts = node.weight(MoeOp::kUp)->matrices;
-  const int64_t width = check_projection(node, experts, op.activation);
+  const int64_t held = node.weight(MoeOp::kUp)->matrices;
+  const int64_t width = check_projection(node, held, op.activation);
   const int64_t hidden = node.width(MoeOp::kX);
-  node.expect_matrices(MoeOp::kDown, {experts, hidden, width});
-  node.expect_values(MoeOp::kDownBias, experts * hidden);
+  node.expect_matrices(MoeOp::kDown, {held, hidden, width});
+  node.expect_values(MoeOp::kDownBias, held * hidden);
+  require(op.first_expert >= 0, "first_expert: expected at least 0, found {}", op.first_expert);
+  const int64_t experts = op.is_share ? node.width(MoeOp::kRouterLogits) : held;
+  require(op.first_expert + held <= experts, "expected experts below {}, found {} from {} on",
+          experts, held, op.first_expert);
   std::vector<Dim> logits = node.input(MoeOp::kX).shape;
   logits.back() = {experts};
   node.expect_shape(MoeOp::kRouterLogits, logits);
@@ -86,6 +90,7 @@ void reference(const ReferenceArgs& args) {
   const auto op = args.node.as<MoeOp>();
   const int64_t hidden = args.width(MoeOp::kX);
   const int64_t experts = args.width(MoeOp::kRouterLogits);
+  const int64_t held = args.weights[MoeOp::kUp]->shape[0];
 #pragma omp parallel for schedule(dynamic)
   for (int64_t row = 0; row < args.rows(MoeOp::kX); ++row) {
     const float* token = args.input(MoeOp::kX) + row * hidden;
@@ -95,14 +100,16 @@ void reference(const ReferenceArgs& args) {
     float* sum = args.output() + row * hidden;
     std::fill_n(sum, hidden, 0.0F);
     const std::span logits(args.input(MoeOp::kRouterLogits) + row * experts, experts);
-    for (const auto [expert, share] : route_token(op, logits, args.weight(MoeOp::kChoiceBias))) {
+    for (const auto [chosen, share] : route_token(op, logits, args.weight(MoeOp::kChoiceBias))) {
+      const int64_t expert = chosen - op.first_expert;
+      if (expert < 0 || expert >= held) continue;
       for (int64_t i = 0; i < hidden; ++i) x[i] = (op.weigh_inputs ? share : 1) * token[i];
       if (args.round_activations) args.round_activations(MoeOp::kUp, x);
       project_row(projection_of(args, expert, op.activation), x, inner);
       if (op.rounds_inner()) fake_quantize_row(op.inner_format, inner, op.inner_amax);
       if (args.round_activations) args.round_activations(MoeOp::kDown, inner);
-      project_row({.up = args.weight_part(MoeOp::kDown, expert, experts),
-                   .up_bias = args.weight_part(MoeOp::kDownBias, expert, experts)},
+      project_row({.up = args.weight_part(MoeOp::kDown, expert, held),
+                   .up_bias = args.weight_part(MoeOp::kDownBias, expert, held)},
                   inner, y);
       for (int64_t i = 0; i < hidden; ++i) sum[i] += (op.weigh_inputs ? 1 : share) * y[i];
     }

@@ -21,6 +21,9 @@ namespace nybble {
 // is a LinearOp with `up` and perhaps `gate` [E, I, H], then one with `down` [E, H, I]; biases have
 // one row per expert. The outputs, biases included, are weighed by their shares and summed. With
 // `weigh_inputs`, the share multiplies x instead. `down` may have an encoding of its own.
+//
+// With `is_share`, the weights hold only a run of the E experts, from `first_expert` on. The others
+// are routed to all the same, and add nothing.
 struct MoeOp {
   static constexpr const char* kName = "moe";
   enum Input : uint8_t { kX, kRouterLogits };
@@ -37,6 +40,8 @@ struct MoeOp {
   // Unless the format is fp32, a QuantizeOp with these settings rounds the input of `down`.
   Format inner_format = Format::fp32;
   float inner_amax = 0;
+  bool is_share = false;
+  int32_t first_expert = 0;
   Format x_format = Format::fp32;  // As in LinearOp.
   float x_amax = 0;
 
@@ -54,6 +59,8 @@ struct MoeOp {
     field("weigh_inputs", weigh_inputs);
     field("inner_format", inner_format);
     field("inner_amax", inner_amax);
+    field("is_share", is_share);
+    field("first_expert", first_expert);
     field("x_format", x_format);
     field("x_amax", x_amax);
   }

@@ -18,9 +18,10 @@ void reference(const ReferenceArgs& args) {
 
 }  // namespace
 
-void gather_rows(const Tensor& table, const Tensor& rows, float* output) {
+void gather_rows(const Tensor& table, const Tensor& rows, float* output, int64_t first_row) {
   const int64_t width = table.shape.back();
-  for (const int32_t row : std::span(rows.as<int32_t>(), rows.count())) {
+  for (const int32_t id : std::span(rows.as<int32_t>(), rows.count())) {
+    const int64_t row = id - first_row;
     output = row >= 0 && row * width < table.count()
                  ? std::copy_n(table.as<float>() + row * width, width, output)
                  : std::fill_n(output, width, 0.0F);

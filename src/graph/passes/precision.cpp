@@ -66,7 +66,9 @@ void assign_precision(Graph& graph, DType compute_dtype) {
       if (kind == InputKind::f32) input = caster.as_type(input, DType::f32);
     }
     // The one op that has no float input to take its type from.
-    if (node.is<EmbeddingOp>()) node.attributes = to_attributes(EmbeddingOp{compute_dtype});
+    if (node.is<EmbeddingOp>()) {
+      node.attributes = to_attributes(EmbeddingOp{compute_dtype, node.as<EmbeddingOp>().first_id});
+    }
     if (node.is<CastOp>() && graph.values[node.inputs[0]].type.dtype == node.as<CastOp>().dtype) {
       node.op = ReshapeOp::kName;
       node.attributes = to_attributes(ReshapeOp::to(graph.values[node.inputs[0]].type.shape));

@@ -12,6 +12,7 @@ struct Spec {
   Encoding encoding = encoding_of(Format::nvfp4);
   Encoding down_encoding = encoding;
   int64_t experts = 8;
+  int64_t held = experts;
   int64_t hidden = 192;
   int64_t width = 160;
   MoeOp op{.top_k = 2};
@@ -30,11 +31,11 @@ Case& add(Cases& cases, DType dtype, const Spec& spec) {
             .steps = spec.steps};
   GraphBuilder b;
   const auto first = [&](const char* name, float scale) {
-    return b.weight(test.weights->add({name, spec.experts, spec.width, spec.hidden}, spec.encoding,
+    return b.weight(test.weights->add({name, spec.held, spec.width, spec.hidden}, spec.encoding,
                                       scale_rows(scale)));
   };
   const auto bias = [&](const char* name, int64_t width) {
-    return spec.biases ? b.weight(test.weights->add_vectors(name, spec.experts, width)) : kAbsent;
+    return spec.biases ? b.weight(test.weights->add_vectors(name, spec.held, width)) : kAbsent;
   };
   const ValueId x = b.input("x", dtype, {b.symbol("tokens"), {spec.hidden}});
   b.moe(x, b.input("router", DType::f32, {b.symbol("tokens"), {spec.experts}}),
@@ -42,8 +43,8 @@ Case& add(Cases& cases, DType dtype, const Spec& spec) {
          .gate = spec.gate ? first("gate", spec.gate_scale) : kAbsent,
          .up_bias = bias("up_bias", spec.width),
          .gate_bias = spec.gate ? bias("gate_bias", spec.width) : kAbsent,
-         .down = b.weight(test.weights->add({"down", spec.experts, spec.hidden, spec.width},
-                                            spec.down_encoding)),
+         .down = b.weight(
+             test.weights->add({"down", spec.held, spec.hidden, spec.width}, spec.down_encoding)),
          .down_bias = bias("down_bias", spec.hidden),
          .choice_bias = spec.choice_bias
                             ? b.weight(test.weights->add_vectors("choice_bias", 1, spec.experts))
@@ -256,6 +257,26 @@ void add_sizes(Cases& cases, DType dtype) {
        .steps = steps_at({1, 4, 20})});
 }
 
+// With one expert of 64, most steps choose none that is held.
+void add_shares(Cases& cases, DType dtype) {
+  for (const auto& [first, held] : {std::pair{0, 16}, {37, 1}, {40, 24}}) {
+    for (const bool weigh_inputs : {false, true}) {
+      MoeOp op{.top_k = 4, .weigh_inputs = weigh_inputs};
+      op.is_share = true;
+      op.first_expert = first;
+      add(cases, dtype,
+          {.name =
+               text("{} held from {} on{}", held, first, weigh_inputs ? ", weighed inputs" : ""),
+           .experts = 64,
+           .held = held,
+           .width = 64,
+           .op = op,
+           .biases = true,
+           .choice_bias = !weigh_inputs});
+    }
+  }
+}
+
 }  // namespace
 
 void add_moe_cases(Cases& cases, DType dtype) {
@@ -266,6 +287,7 @@ void add_moe_cases(Cases& cases, DType dtype) {
   add_inner_rounding(cases, dtype);
   add_rounded_inputs(cases, dtype);
   add_sizes(cases, dtype);
+  add_shares(cases, dtype);
 }
 
 }  // namespace nybble::test

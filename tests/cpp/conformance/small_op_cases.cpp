@@ -5,6 +5,7 @@
 #include "conformance/case.h"
 #include "core/error.h"
 #include "graph/ops/cast.h"
+#include "graph/ops/embedding.h"
 
 namespace nybble::test {
 namespace {
@@ -169,8 +170,9 @@ void add_embedding(Cases& cases, DType dtype) {
       // A kernel may decode as the linear kernels do, with one more rounding.
       if (dtype != DType::f32) test.tolerance = kLinearTolerance;
       GraphBuilder b;
-      b.embedding(b.input("ids", DType::i32, {b.symbol("rows"), {2}}),
-                  b.weight(test.weights->add({"table", 1, kRows, width}, encoding)), dtype);
+      b.node(EmbeddingOp{.dtype = dtype, .first_id = width == 256 ? 0 : 20},
+             {b.input("ids", DType::i32, {b.symbol("rows"), {2}})},
+             {b.weight(test.weights->add({"table", 1, kRows, width}, encoding))});
       add_case(cases, std::move(test), b);
     }
   }

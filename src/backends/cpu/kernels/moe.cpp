@@ -18,6 +18,7 @@ struct Moe {
   Projection down;
   int64_t tokens;
   int64_t experts;
+  int64_t held_experts;
   Scratch<Choice> choices;
   Scratch<int64_t> expert_rows;
   Scratch<float> keys;
@@ -27,6 +28,10 @@ struct Moe {
   Scratch<std::byte> staged;
   Scratch<float> inner;
   Scratch<float> expert_outputs;
+
+  bool holds(int64_t expert) const {
+    return expert >= op.first_expert && expert < op.first_expert + held_experts;
+  }
 };
 
 // A counting sort, which gives each choice its row and each row its token.
@@ -34,15 +39,17 @@ std::span<const Tile> group_by_expert(const Moe& moe, const LaunchArgs& args,
                                       std::span<Choice> choices) {
   int64_t* expert_rows = moe.expert_rows.in(args);
   std::fill_n(expert_rows, moe.experts, 0);
-  for (const Choice& choice : choices) ++expert_rows[choice.expert];
+  for (const Choice& choice : choices)
+    expert_rows[choice.expert] += moe.holds(choice.expert) ? 1 : 0;
 
   Tile* end = moe.tiles.in(args);
   for (int64_t expert = 0, first_row = 0; expert < moe.experts; ++expert) {
     const int64_t rows = std::exchange(expert_rows[expert], first_row);
-    end = append_tiles(end, expert, first_row, rows);
+    end = append_tiles(end, expert - moe.op.first_expert, first_row, rows);
     first_row += rows;
   }
   for (int64_t i = 0; i < std::ssize(choices); ++i) {
+    if (!moe.holds(choices[i].expert)) continue;
     choices[i].row = expert_rows[choices[i].expert]++;
     moe.row_tokens.in(args)[choices[i].row] = static_cast<int32_t>(i / moe.op.top_k);
     moe.row_shares.in(args)[choices[i].row] = choices[i].share;
@@ -62,6 +69,10 @@ void run_pass(const Moe& moe, const LaunchArgs& args, int64_t first_token, int64
   });
 
   const std::span<const Tile> tiles = group_by_expert(moe, args, choices);
+  if (tiles.empty()) {
+    std::fill_n(output(args) + first_token * hidden, tokens * hidden, 0.0F);
+    return;
+  }
   project(moe.cores, moe.up, tiles,
           {.x = input(args, MoeOp::kX) + first_token * hidden,
            .x_rows = moe.row_tokens.in(args),
@@ -73,10 +84,11 @@ void run_pass(const Moe& moe, const LaunchArgs& args, int64_t first_token, int64
            .y = moe.inner.in(args)});
   if (moe.op.rounds_inner()) {
     const int64_t width = moe.up.outputs;
-    for_each_row(moe.cores.threads, tokens * top_k, width, [&](int64_t row) {
-      fake_quantize_row(moe.op.inner_format, std::span(moe.inner.in(args) + row * width, width),
-                        moe.op.inner_amax);
-    });
+    for_each_row(
+        moe.cores.threads, tiles.back().first_row + tiles.back().rows, width, [&](int64_t row) {
+          fake_quantize_row(moe.op.inner_format, std::span(moe.inner.in(args) + row * width, width),
+                            moe.op.inner_amax);
+        });
   }
   project(moe.cores, moe.down, tiles,
           {.x = moe.inner.in(args),
@@ -89,6 +101,7 @@ void run_pass(const Moe& moe, const LaunchArgs& args, int64_t first_token, int64
     float* y = output(args) + (first_token + token) * hidden;
     std::fill_n(y, hidden, 0.0F);
     for (const Choice choice : choices.subspan(token * top_k, top_k)) {
+      if (!moe.holds(choice.expert)) continue;
       const float* term = moe.expert_outputs.in(args) + choice.row * hidden;
       const float share = moe.op.weigh_inputs ? 1 : choice.share;
 #pragma omp simd
@@ -107,10 +120,11 @@ Plan plan_moe(const Problem& problem, const InstructionSet& set) {
           .up = plan_projection(problem, MoeOp::kUp, MoeOp::kGate, op.activation, plan),
           .down = plan_projection(problem, MoeOp::kDown, kAbsent, Activation::none, plan),
           .tokens = problem.outputs[0].rows(),
-          .experts = problem.weights[MoeOp::kUp]->matrices};
+          .experts = problem.inputs[MoeOp::kRouterLogits].columns(),
+          .held_experts = problem.weights[MoeOp::kUp]->matrices};
 
   const int64_t rows = std::min(moe.tokens, kPassTokens) * op.top_k;
-  const int64_t busy_experts = std::min(rows, moe.experts);
+  const int64_t busy_experts = std::min(rows, moe.held_experts);
   moe.choices = reserve<Choice>(plan, rows);
   moe.expert_rows = reserve<int64_t>(plan, moe.experts);
   moe.keys = reserve<float>(plan, rows / op.top_k * router_scratch(op, moe.experts));

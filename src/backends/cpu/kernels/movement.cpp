@@ -78,7 +78,7 @@ void launch_embedding(const Plan& plan, const LaunchArgs& args) {
   const auto kernel = plan.parameters<Embedding>();
   const Table& table = kernel.extra;
   kernel.for_each_row([&](int64_t row, int64_t first) {
-    const int64_t id = input<int32_t>(args, EmbeddingOp::kIds)[row];
+    const int64_t id = int64_t{input<int32_t>(args, EmbeddingOp::kIds)[row]} - kernel.op.first_id;
     if (id < 0 || id >= table.rows) {
       std::fill_n(output(args) + first, kernel.columns, 0.0F);
       return;

@@ -26,7 +26,9 @@ __global__ __launch_bounds__(kRouteWarps* kWarpThreads,
   const TokenRouter route(router, token);
   route.choose<kMaxExperts>(chosen[warp]);
   const bool used = lane < router.op.top_k;
-  const int place = used ? atomicAdd(sorted.counters + chosen[warp][lane] * kCounterStride, 1) : 0;
+  const int place = used && router.holds(chosen[warp][lane])
+                        ? atomicAdd(sorted.counters + chosen[warp][lane] * kCounterStride, 1)
+                        : 0;
   const float share = route.share(chosen[warp]);
   if (used) {
     const int pair = token * router.op.top_k + lane;
@@ -81,7 +83,8 @@ __global__ __launch_bounds__(kSortThreads) void sort_kernel(Router router, int p
   for (int e = begin; e < end; ++e) {
     const int rows = first_rows[e];
     for (int i = 0; lists_tiles && i * tile_tokens < rows; ++i) {
-      sorted.tiles[1 + next.y++] = token_tile(e, next.x, rows, tile_tokens, i);
+      sorted.tiles[1 + next.y++] =
+          token_tile(e - router.op.first_expert, next.x, rows, tile_tokens, i);
     }
     first_rows[e] = next.x;
     next.x += rows;
@@ -89,7 +92,7 @@ __global__ __launch_bounds__(kSortThreads) void sort_kernel(Router router, int p
   if (lists_tiles && threadIdx.x == kSortThreads - 1) sorted.tiles[0] = {.count = next.y};
   __syncthreads();
 
-  if (pair >= pairs) return;
+  if (pair >= pairs || !router.holds(expert)) return;
   const int row = first_rows[expert] + place;
   const int token = pair / router.op.top_k;
   sorted.pair_rows[pair] = row;
@@ -129,9 +132,12 @@ __global__ __launch_bounds__(kCombineThreads, 8) void combine_kernel(Router rout
       if (first + i < top_k) load_words<kWords>(reinterpret_cast<const std::byte*>(from), words[i]);
     }
     __syncwarp();  // Keeps the compiler from using one load before it has issued the next.
+    const bool weighed = router.op.weigh_inputs && __float_as_uint(own_share) != kShareElsewhere;
+    const float own_factor = weighed ? 1 : own_share;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const float share = __shfl_sync(kAllLanes, router.op.weigh_inputs ? 1 : own_share, first + i);
+      const float share = __shfl_sync(kAllLanes, own_factor, first + i);
+      if (__float_as_uint(share) == kShareElsewhere) continue;
 #pragma unroll
       for (int j = 0; j < 2 * kWords; ++j) sums[j] += share * pair_half(words[i][j / 2], j % 2);
     }

@@ -15,7 +15,7 @@ __global__ __launch_bounds__(kThreads) void embedding_kernel(EmbeddingPlan plan,
                                                              uint16_t* out) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const int id = ids[blockIdx.x];
+  const int id = max(ids[blockIdx.x], -1) - plan.first_id;
   const bool known = id >= 0 && id < plan.rows;
   const int row = known ? id % kPanelRows : 0;
   const std::byte* panel = table + int64_t{known ? id / kPanelRows : 0} * plan.table.panel_bytes;

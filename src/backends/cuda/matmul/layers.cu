@@ -92,7 +92,9 @@ void launch_moe(const Plan& chosen, const LaunchArgs& args) {
   const auto plan = chosen.parameters<MatmulPlan>();
   const MatmulWorkspace& workspace = plan.workspace;
   auto* expert_outputs = in_workspace<uint16_t>(args, workspace.expert_outputs);
-  const Router router{plan.moe, plan.experts,
+  const Router router{plan.moe,
+                      plan.experts,
+                      plan.held_experts,
                       static_cast<const float*>(args.inputs[MoeOp::kRouterLogits]),
                       static_cast<const float*>(args.weights[MoeOp::kChoiceBias]),
                       in_workspace<float>(args, workspace.pair_shares)};

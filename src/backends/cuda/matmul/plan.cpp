@@ -228,7 +228,8 @@ PlanOrRejection plan_moe(const Problem& problem) {
   if (auto rejection = check_sizes(problem, problem.inputs[MoeOp::kX].rows() * op.top_k)) {
     return *rejection;
   }
-  if (down.matrices > kMaxExperts || op.top_k > kMaxTopK || op.groups > kMaxExpertGroups) {
+  const int64_t experts = problem.inputs[MoeOp::kRouterLogits].columns();
+  if (experts > kMaxExperts || op.top_k > kMaxTopK || op.groups > kMaxExpertGroups) {
     return Rejection{text("takes at most {} of {} experts, in {} groups", kMaxTopK, kMaxExperts,
                           kMaxExpertGroups)};
   }
@@ -236,7 +237,8 @@ PlanOrRejection plan_moe(const Problem& problem) {
   MatmulPlan matmul = plan_first_product<MoeOp>(problem, kPath, plan);
   matmul.second = describe(problem, kPath, down, false, Activation::none);
   if (kPath == Path::scaled) scale_blocks(matmul.second, op.inner_format, op.inner_amax);
-  matmul.experts = static_cast<int>(down.matrices);
+  matmul.experts = static_cast<int>(experts);
+  matmul.held_experts = static_cast<int>(down.matrices);
   matmul.moe = op;
   plan.weights.push_back({MoeOp::kDown, &fragment_layout(matmul.second.weights.mma)});
 
@@ -288,7 +290,8 @@ PlanOrRejection plan_embedding(const Problem& problem) {
   Plan plan =
       make_plan(kLaunchMicroseconds, "one block per id",
                 EmbeddingPlan{PackedShape(table.encoding, Mma::bf16, table.rows, table.columns),
-                              ids, static_cast<int>(table.rows), static_cast<int>(table.columns)});
+                              ids, static_cast<int>(table.rows), static_cast<int>(table.columns),
+                              problem.node.as<EmbeddingOp>().first_id});
   plan.weights = {{EmbeddingOp::kTable, &fragment_layout(Mma::bf16)}};
   return plan;
 }

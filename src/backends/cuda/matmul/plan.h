@@ -154,6 +154,7 @@ struct MatmulPlan {
   // Experts only.
   Product second;
   int experts = 0;
+  int held_experts = 0;
   MoeOp moe;
   // The second product starts on a tile once this many warps of the first have finished it. If 0,
   // it waits for the whole of the first.
@@ -169,6 +170,7 @@ struct EmbeddingPlan {
   int64_t ids = 0;
   int rows = 0;
   int columns = 0;
+  int first_id = 0;
 };
 
 }  // namespace nybble::cuda

@@ -12,10 +12,19 @@ namespace nybble::cuda {
 struct Router {
   MoeOp op;
   int experts = 0;
+  int held_experts = 0;
   const float* logits = nullptr;  // [tokens, experts]
   const float* choice_bias = nullptr;
   float* pair_shares = nullptr;
+
+  NYBBLE_DEVICE bool holds(int expert) const {
+    return static_cast<uint32_t>(expert - op.first_expert) < static_cast<uint32_t>(held_experts);
+  }
 };
+
+// The bits of the share of a pair whose expert is on another rank: a NaN that no arithmetic gives.
+// No product writes that pair's row.
+constexpr uint32_t kShareElsewhere = 0xFFFFFFFF;
 
 // Orders floats as unsigned numbers above 0, which stands for no expert.
 NYBBLE_DEVICE uint32_t ordered_key(float x) {
@@ -49,6 +58,13 @@ class TokenRouter {
 
   // Gives lane r the share of the expert of rank r.
   NYBBLE_DEVICE float share(const int* chosen) const {
+    const float own = share_among_all(chosen);
+    const bool elsewhere = lane_index() < router_.op.top_k && !router_.holds(chosen[lane_index()]);
+    return elsewhere ? __uint_as_float(kShareElsewhere) : own;
+  }
+
+ private:
+  NYBBLE_DEVICE float share_among_all(const int* chosen) const {
     const MoeOp& op = router_.op;
     const float own = lane_index() < op.top_k ? logit(chosen[lane_index()]) : -INFINITY;
     Scorer scorer = scorer_of_all(op.routing == Routing::softmax_of_all);
@@ -62,7 +78,6 @@ class TokenRouter {
     return score / (reduce_lanes(score, kWarpThreads, Sum{}) + 1e-20F) * op.scale;
   }
 
- private:
   struct Scorer {
     bool sigmoid = false;
     float largest = 0;

@@ -47,29 +47,31 @@ struct Routes {
   }
 
   // Called by the token's warp once it has written its pairs' experts. A lone token's pairs are its
-  // groups.
-  NYBBLE_DEVICE void add_token(int tokens, int top_k, int token, int lane) {
+  // groups, unless some experts are on other ranks.
+  NYBBLE_DEVICE void add_token(const Router& router, bool lone, int token, int lane) {
+    const int top_k = router.op.top_k;
     if (lane >= top_k) return;
     const int expert = pair_experts[token * top_k + lane];
-    if (tokens == 1) {
+    if (lone) {
       group_experts[lane] = expert;
       pairs[lane][0] = static_cast<int8_t>(lane);
-    } else {
+    } else if (router.holds(expert)) {
       atomicOr(&chosen_experts[expert / 32], 1U << expert % 32);
     }
   }
 
-  // Called by the whole block, for several tokens. Returns the number of groups.
-  NYBBLE_DEVICE int form_groups(int tokens, int top_k, int warp, int lane) {
+  // Called by the whole block, unless the token is lone. Returns the number of groups.
+  NYBBLE_DEVICE int form_groups(const Router& router, int tokens, int warp, int lane) {
+    const int top_k = router.op.top_k;
     const uint32_t word = lane < kStreamMaxExperts / 32 ? chosen_experts[lane] : 0;
-    if (warp < tokens && lane < top_k) {
+    if (warp < tokens && lane < top_k && router.holds(pair_experts[warp * top_k + lane])) {
       const int expert = pair_experts[warp * top_k + lane];
       int group = __popc(chosen_experts[expert / 32] & ((1U << expert % 32) - 1));
 #pragma unroll
       for (int i = 0; i < kStreamMaxExperts / 32; ++i) {
         group += i < expert / 32 ? __popc(chosen_experts[i]) : 0;
       }
-      group_experts[group] = expert;
+      group_experts[group] = expert - router.op.first_expert;
       pairs[group][warp] = static_cast<int8_t>(warp * top_k + lane);
     }
     __syncthreads();
@@ -203,6 +205,7 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
   const TokenRouter route(args.router, warp);
   int* chosen = routes.pair_experts + warp * top_k;
   if constexpr (kRouted) {
+    const bool lone = tokens == 1 && !args.router.op.is_share;
     routes.clear();
     // While it waits, the first product routes whatever is there, which fetches the instructions.
 #pragma unroll 1
@@ -214,11 +217,11 @@ __global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_ker
       }
       if (warp < tokens) route.choose<kStreamMaxExperts>(chosen);
     }
-    if (warp < tokens) routes.add_token(tokens, top_k, warp, lane);
+    if (warp < tokens) routes.add_token(args.router, lone, warp, lane);
     if (kRole == Role::first_product) staged.start_copying(operands, for_each_token);
     __syncthreads();
-    if (tokens > 1) {
-      share = args.schedule.share(routes.form_groups(tokens, top_k, warp, lane), blockIdx.x);
+    if (!lone) {
+      share = args.schedule.share(routes.form_groups(args.router, tokens, warp, lane), blockIdx.x);
       cursor = args.schedule.start(share, warp);
     }
   }

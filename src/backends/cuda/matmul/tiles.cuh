@@ -65,6 +65,7 @@ NYBBLE_DEVICE void for_each_item(const TiledArgs& args, const Run& run) {
                                           : ceil_div(list.tokens, product.block_tokens);
   const int row_blocks = ceil_div(product.weights.panels, kTilePanels);
   const int items = tiles * row_blocks * product.splits;
+  if (items == 0) return;  // All the chosen experts are on other ranks.
   const auto work_at = [&](int index) {
     if (list.tiles == nullptr) return linear_work(args, tiles, min(index, items - 1));
     const TileItem item = tile_item(min(index, items - 1), tiles, row_blocks);
