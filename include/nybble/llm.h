@@ -14,6 +14,7 @@
 #include "nybble/generation.h"
 #include "nybble/kernels.h"
 #include "nybble/options.h"
+#include "nybble/ranks.h"
 #include "nybble/report.h"
 
 namespace nybble {
@@ -30,9 +31,15 @@ struct ModelOptions {
   bool only_experts = false;  // Limits `quantize` to the routed experts.
   ActivationMode activations = ActivationMode::automatic;
   std::string kv_cache_dtype = "auto";  // auto, bf16 or fp8
-  int tensor_parallel_size = 1;
-  bool random_weights = false;  // Needs only the configs.
+  bool random_weights = false;          // Needs only the configs.
   KernelOptions kernels;
+
+  int tensor_parallel_size = 1;  // The ranks that the model is split over.
+  bool expert_parallel = false;  // Ranks hold whole experts, rather than a slice of each.
+  // Called once the split is known to work, and kept as long as the model. See nybble/ranks.h.
+  std::function<RankConnection()> connect_ranks;
+  // For benchmarks: runs rank 0's share in this process, without the others. Its tokens are noise.
+  bool one_rank_alone = false;
 
   // For each of these, 0 lets nybble choose.
   int64_t max_context = 0;      // Prompt plus answer: the model's limit, or what memory allows.
@@ -62,7 +69,7 @@ struct ModelInfo {
   SamplingParams defaults;
 };
 
-// A language model in a folder, loaded onto one device. Any thread may call it.
+// A language model in a folder, loaded onto one device or split over ranks. Any thread may call it.
 class NYBBLE_API LLM {
  public:
   explicit LLM(const std::string& folder, const ModelOptions& options = {});

@@ -14,6 +14,7 @@
 #include "nybble/options.h"
 #include "nybble/parameter.h"
 #include "nybble/program.h"
+#include "nybble/ranks.h"
 #include "nybble/report.h"
 #include "nybble/step_loop.h"
 #include "nybble/tensor.h"

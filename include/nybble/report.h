@@ -54,6 +54,11 @@ struct ModelReport {
   // the embedding table. It also reads kv_bytes_per_token for each token of context.
   int64_t weight_bytes_per_token = 0;
   int64_t bytes_per_expert = 0;  // Unpadded, over all layers; 0 for a dense model.
+
+  // Of a split model, all the above describes rank 0, whose share is the largest.
+  int ranks = 1;
+  int64_t collectives = 0;                // In each step.
+  int64_t exchanged_bytes_per_token = 0;  // What each rank sends in them, on a ring.
 };
 
 struct OpTime {

@@ -1,5 +1,6 @@
 #include "nybble/llm.h"
 
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -10,6 +11,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "api/llm_access.h"
 #include "bindings.h"
@@ -32,9 +34,9 @@ void make_options(ModelOptions* self, const std::string& device, int threads,
                    .quantize = quantize ? std::optional(parse_format(*quantize)) : std::nullopt,
                    .activations = parse_activation_mode(activations),
                    .kv_cache_dtype = kv_cache_dtype,
-                   .tensor_parallel_size = tensor_parallel_size,
                    .random_weights = random_weights,
                    .kernels = kernels,
+                   .tensor_parallel_size = tensor_parallel_size,
                    .max_context = max_context,
                    .kv_cache_tokens = kv_cache_tokens,
                    .max_sequences = max_sequences,
@@ -127,7 +129,20 @@ void bind_llm(nb::module_& module) {
            "kv_cache_dtype"_a, "tensor_parallel_size"_a, "random_weights"_a, "max_context"_a,
            "max_sequences"_a, "max_step_tokens"_a, "kv_cache_tokens"_a, "memory_share"_a,
            "prefix_caching"_a, "kernels"_a)
-      .def_rw("only_experts", &ModelOptions::only_experts);
+      .def_rw("only_experts", &ModelOptions::only_experts)
+      .def_rw("expert_parallel", &ModelOptions::expert_parallel)
+      .def_rw("one_rank_alone", &ModelOptions::one_rank_alone)
+      .def("use_ranks", [](ModelOptions& options, std::function<std::pair<int, double>()> connect) {
+        options.connect_ranks = [connect = std::move(connect)] {
+          return std::make_from_tuple<RankConnection>(connect());
+        };
+      });
+  module.def(
+      "serve_as_rank",
+      [](int descriptor, double timeout_seconds, const std::string& mpi, const std::string& nccl) {
+        serve_as_rank({descriptor, timeout_seconds, mpi, nccl});
+      },
+      WithoutGil());
 
   nb::class_<LLM>(module, "LLM")
       .def(

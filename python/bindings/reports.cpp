@@ -96,6 +96,11 @@ nb::dict to_dict(const ModelReport& report) {
   d["kv_bytes_per_token"] = report.kv_bytes_per_token;
   d["state_bytes_per_sequence"] = report.state_bytes_per_sequence;
   d["weight_bytes_per_token"] = report.weight_bytes_per_token;
+  d["ranks"] = report.ranks;
+  d["collectives"] = report.collectives;
+  d["exchanged_bytes_per_token"] = report.exchanged_bytes_per_token;
+  d["decode_ceiling_tokens_per_second"] =
+      report.step.device.bytes_per_second / static_cast<double>(report.weight_bytes_per_token);
   d.update(to_dict(report.step));
   return d;
 }

@@ -30,7 +30,7 @@ class _Encoded(NamedTuple):
 
 
 class LLM:
-    """A model from a folder or the Hugging Face Hub, loaded onto one device.
+    """A model from a folder or the Hugging Face Hub, on one device or split over several.
 
     Calls from several threads are batched together.
     """
@@ -45,6 +45,8 @@ class LLM:
         only: str | None = None,
         kv_cache_dtype: str = "auto",
         tensor_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
+        rank_timeout: float = 60,
         threads: int | None = None,
         random_weights: bool = False,
         max_model_len: int | None = None,
@@ -67,6 +69,8 @@ class LLM:
             activations=activations,
             kv_cache_dtype=kv_cache_dtype,
             tensor_parallel_size=tensor_parallel_size,
+            enable_expert_parallel=enable_expert_parallel,
+            rank_timeout=rank_timeout,
             threads=threads,
             random_weights=random_weights,
             max_model_len=max_model_len,

@@ -9,6 +9,8 @@ from nybble import _native, checks
 # One shell pattern, or several.
 Patterns: TypeAlias = str | Sequence[str] | None
 
+_LONGEST_TIMEOUT = 86400
+
 
 def kernel_options(
     kernel: str | None,
@@ -53,6 +55,8 @@ class ModelOptions:
     activations: str = "auto"
     kv_cache_dtype: str = "auto"
     tensor_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    rank_timeout: float = 60
     threads: int | None = None
     random_weights: bool = False
     max_model_len: int | None = None
@@ -91,4 +95,14 @@ class ModelOptions:
             ),
         )
         native.only_experts = only_experts(self.only)
+        native.expert_parallel = bool(self.enable_expert_parallel)
+        timeout = checks.real("rank_timeout", self.rank_timeout)
+        if not 0 < timeout <= _LONGEST_TIMEOUT:
+            raise _native.Error(
+                f"rank_timeout: expected above 0 and at most {_LONGEST_TIMEOUT} s, found {timeout}"
+            )
+        if (size := count("tensor_parallel_size")) > 1:
+            from nybble.ranks import launcher
+
+            native.use_ranks(launcher.ranks_for(size, timeout).connect)
         return native

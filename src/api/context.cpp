@@ -31,6 +31,10 @@ std::shared_ptr<Backend> open_once(DeviceKind kind, int number, std::string_view
   return backend;
 }
 
+bool means_cpu(std::string_view device) {
+  return device == "cpu" || (device == "auto" && !has_gpu());
+}
+
 int gpu_index(std::string_view device) {
   if (device == "auto" || device == "cuda") return 0;
   int index = -1;
@@ -46,7 +50,7 @@ int gpu_index(std::string_view device) {
 Context::Context(std::string_view device, int threads, std::string_view target) {
   require(threads >= 0 && threads <= kMaxThreads, "threads: expected 1 to {}, found {}",
           kMaxThreads, threads);
-  if (device == "cpu" || (device == "auto" && !has_gpu())) {
+  if (means_cpu(device)) {
     require(target.empty(), "target: running the plan of '{}' needs a GPU; `explain` needs none",
             target);
     backend_ = open_once(DeviceKind::cpu, threads);
@@ -111,6 +115,15 @@ Device describe_device(std::string_view name, int threads, std::string_view targ
   const bool is_present = name == "auto" || name == "cpu" || name.starts_with("cuda");
   return is_present ? Context(name, threads, target).backend()->device()
                     : cuda::describe_target(name);
+}
+
+Context context_of_rank(std::string_view device, int threads, std::string_view target, int rank,
+                        int ranks) {
+  if (!means_cpu(device)) {
+    return Context(text("{}{}", kGpuPrefix, int64_t{gpu_index(device)} + rank), threads, target);
+  }
+  if (threads == 0) threads = std::max(1, Context(device).info().processors / ranks);
+  return Context(device, threads, target);
 }
 
 DeviceInfo info_of(const Device& device) {

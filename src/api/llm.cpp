@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <thread>
 #include <utility>
 
+#include "api/checkpoints.h"
 #include "api/devices.h"
 #include "api/llm_access.h"
 #include "api/reports.h"
 #include "engine/planned_model.h"
+#include "ranks/remote_runner.h"
 
 namespace nybble {
 namespace {
@@ -20,19 +23,41 @@ bool has_weights(const std::string& folder) {
       [](const auto& file) { return file.path().extension() == ".safetensors"; });
 }
 
-Checkpoint random_checkpoint(const std::string& folder, const ModelOptions& options) {
-  return Checkpoint::random(folder, options.only_experts ? std::nullopt : options.quantize);
+// A model whose weights are in place, here or in the ranks.
+struct Loaded {
+  engine::PlannedModel planned;
+  std::unique_ptr<engine::StepRunner> runner;
+  const ranks::RemoteRunner* remote = nullptr;
+};
+
+bool runs_ahead(const Device& device) { return device.kind != DeviceKind::cpu; }
+
+Loaded load_here(const std::string& folder, const ModelOptions& options) {
+  const auto backend = Context(options.device, options.threads, options.kernels.target).backend();
+  const Device& device = backend->device();
+  const Checkpoint checkpoint = checkpoint_to_load(folder, options);
+  Loaded loaded{engine::plan_model(engine::build_share(checkpoint, options), checkpoint, options,
+                                   device, kernels_for(device.kind))};
+  require(options.tensor_parallel_size == 1 || options.one_rank_alone,
+          "tensor_parallel_size: a split model needs connect_ranks");
+  loaded.planned.fit(options, backend->free_bytes());
+  loaded.runner = loaded.planned.load_runner(backend, options.progress, runs_ahead(device));
+  return loaded;
 }
 
-engine::PlannedModel plan_to_load(const std::string& folder, const ModelOptions& options,
-                                  const Backend& backend) {
-  const Checkpoint checkpoint =
-      options.random_weights ? random_checkpoint(folder, options) : Checkpoint::open(folder);
-  const Device& device = backend.device();
-  engine::PlannedModel planned =
-      engine::plan_model(checkpoint, options, device, kernels_for(device.kind));
-  planned.fit(options, backend.free_bytes());
-  return planned;
+// The caches of all ranks are sized for rank 0, which has the largest share.
+Loaded load_in_ranks(const std::string& folder, const ModelOptions& options) {
+  const Checkpoint checkpoint = checkpoint_to_load(folder, options);
+  engine::StepGraph share = engine::build_share(checkpoint, options);
+  auto remote = std::make_unique<ranks::RemoteRunner>(options);
+  const auto [device, free_bytes] = remote->open(options);
+  Loaded loaded{.planned = engine::plan_model(std::move(share), checkpoint, options, device,
+                                              kernels_for(device.kind)),
+                .remote = remote.get()};
+  loaded.planned.fit(options, free_bytes);
+  remote->load(folder, options, loaded.planned.capacity);
+  loaded.runner = std::move(remote);
+  return loaded;
 }
 
 ModelInfo info_of(const engine::PlannedModel& planned) {
@@ -51,23 +76,26 @@ ModelInfo info_of(const engine::PlannedModel& planned) {
 }  // namespace
 
 struct LLM::State {
-  State(const std::string& folder, const ModelOptions& options,
-        const std::shared_ptr<Backend>& backend)
-      : planned(plan_to_load(folder, options, *backend)),
+  explicit State(Loaded loaded)
+      : planned(std::move(loaded.planned)),
         info(info_of(planned)),
-        engine(planned.load(backend, options.progress, info.device.kind != DeviceKind::cpu)) {
+        engine(
+            planned.engine_with(std::move(loaded.runner), runs_ahead(planned.compiled.device()))) {
     planned.model.weights.reset();  // Closes the checkpoint's files.
+    if (loaded.remote == nullptr) return;
+    watcher = loaded.remote->watch([this](const std::string& why) { engine.inject_failure(why); });
   }
 
   engine::PlannedModel planned;
   ModelInfo info;
   engine::Engine engine;
+  std::jthread watcher;  // So that an idle server learns of a lost rank.
 };
 
 LLM::LLM(const std::string& folder, const ModelOptions& options)
-    : state_(std::make_unique<State>(
-          folder, options,
-          Context(options.device, options.threads, options.kernels.target).backend())) {}
+    : state_(std::make_unique<State>(options.connect_ranks && !options.one_rank_alone
+                                         ? load_in_ranks(folder, options)
+                                         : load_here(folder, options))) {}
 
 LLM::LLM(LLM&&) noexcept = default;
 LLM& LLM::operator=(LLM&&) noexcept = default;
@@ -115,7 +143,8 @@ ModelReport explain_model(const std::string& folder, const ModelOptions& options
   const Checkpoint checkpoint = options.random_weights || !has_weights(folder)
                                     ? random_checkpoint(folder, options)
                                     : Checkpoint::open(folder);
-  return report_model(engine::plan_model(checkpoint, options, device, kernels_for(device.kind)),
+  return report_model(engine::plan_model(engine::build_share(checkpoint, options), checkpoint,
+                                         options, device, kernels_for(device.kind)),
                       tokens);
 }
 

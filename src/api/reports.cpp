@@ -6,6 +6,7 @@
 
 #include "api/devices.h"
 #include "core/error.h"
+#include "graph/ops/collectives.h"
 #include "graph/ops/embedding.h"
 #include "runtime/explain.h"
 #include "runtime/state.h"
@@ -44,6 +45,16 @@ int64_t stored_bytes(const Graph& graph, const Node& node) {
   return bytes;
 }
 
+// On a ring, a rank sends all parts but one of what is gathered, and twice that of what is summed.
+void count_collective(const Graph& graph, const Node& node, ModelReport& report) {
+  if (!node.is<AllReduceOp>() && !node.is<AllGatherOp>()) return;
+  const ValueType& type = graph.values[node.outputs[0]].type;
+  const int64_t rounds = node.is<AllReduceOp>() ? 2 : 1;
+  report.collectives += 1;
+  report.exchanged_bytes_per_token +=
+      rounds * type.shape.back().factor * size_of(type.dtype) * (report.ranks - 1) / report.ranks;
+}
+
 }  // namespace
 
 ProgramReport report_program(const CompiledGraph& compiled, const Sizes& sizes) {
@@ -79,10 +90,12 @@ ModelReport report_model(const engine::PlannedModel& planned, int64_t tokens) {
                      .step = report_program(planned.compiled, planned.sizes_of_step(tokens)),
                      .max_context = planned.capacity.context,
                      .kv_bytes_per_token = engine::page_bytes(graph) / kPageTokens,
-                     .state_bytes_per_sequence = state_unit_bytes(graph).fixed};
+                     .state_bytes_per_sequence = state_unit_bytes(graph).fixed,
+                     .ranks = planned.ranks};
   for (const Node& node : graph.nodes) {
     int64_t bytes = stored_bytes(graph, node);
     if (node.is<EmbeddingOp>()) bytes /= planned.model.vocabulary;
+    count_collective(graph, node, report);
     if (node.is<MoeOp>()) {
       report.bytes_per_expert += bytes / planned.model.experts;
       bytes = bytes / planned.model.experts * planned.model.experts_per_token;

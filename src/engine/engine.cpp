@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/numeric.h"
+#include "graph/ops/attention.h"
 
 namespace nybble::engine {
 namespace {
@@ -25,11 +26,12 @@ Span next_span(Cache& cache, Holding& holding, const TokenIds& ids, int64_t coun
 
 }  // namespace
 
-Engine::Engine(Executor executor, const SamplingSetup& setup, RequestRules rules, bool run_ahead)
-    : capacity_(setup.capacity),
+Engine::Engine(std::unique_ptr<StepRunner> runner, const Capacity& capacity, RequestRules rules,
+               bool run_ahead)
+    : capacity_(capacity),
       rules_(std::move(rules)),
       run_ahead_(run_ahead),
-      runner_(std::move(executor), setup, run_ahead),
+      runner_(std::move(runner)),
       scheduler_(capacity_) {}
 
 template <class Change>
@@ -98,12 +100,12 @@ std::vector<NewToken> Engine::advance() {
 
   std::optional<Launched> launched;
   if (!step.empty()) {
-    const int turn = runner_.launch(step);
+    const int turn = runner_->launch(step);
     launched = Launched{std::move(step), turn};
   }
   if (run_ahead_) std::swap(launched, in_flight_);
   if (!launched) return {};
-  const StepResult result = runner_.result(launched->turn);
+  const StepResult result = runner_->result(launched->turn);
   lock.lock();
   return scheduler_.complete(launched->step, result);
 }
@@ -148,8 +150,8 @@ Tensor Engine::logits(const TokenIds& ids, int64_t chunk_tokens) {
   for (int64_t first = 0; first < std::ssize(ids); first += chunk) {
     Span span = next_span(cache, holding, ids, chunk);
     span.logit_rows = std::ssize(span.ids);
-    runner_.launch({span});
-    runner_.read_logits(span.logit_rows, logits.as<float>() + first * rules_.vocabulary);
+    runner_->launch({span});
+    runner_->read_logits(span.logit_rows, logits.as<float>() + first * rules_.vocabulary);
   }
   return logits;
 }
@@ -172,14 +174,14 @@ std::vector<OpTime> Engine::profile_decode(int64_t sequences, int64_t context) {
     std::ranges::generate(ids, random_id);
     Holding holding;
     while (holding.scheduled_tokens < context) {
-      runner_.launch({next_span(cache, holding, ids, capacity_.step_tokens)});
+      runner_->launch({next_span(cache, holding, ids, capacity_.step_tokens)});
     }
     ids.push_back(random_id());
     decode.push_back(next_span(cache, holding, ids, 1));
     decode.back().logit_rows = 1;
   }
-  runner_.launch(decode);  // To warm up.
-  return runner_.profile(decode);
+  runner_->launch(decode);  // To warm up.
+  return runner_->profile(decode);
 }
 
 void Engine::require_idle(const char* call) {

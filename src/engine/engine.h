@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <stop_token>
@@ -9,8 +10,8 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "engine/runner.h"
 #include "engine/scheduler.h"
+#include "engine/step_runner.h"
 
 namespace nybble::engine {
 
@@ -19,7 +20,8 @@ class Engine {
  public:
   // With `run_ahead`, a step is launched before the tokens of the one before are read, and decode
   // batches are padded. That pays where the device works while the host does.
-  Engine(Executor executor, const SamplingSetup& setup, RequestRules rules, bool run_ahead);
+  Engine(std::unique_ptr<StepRunner> runner, const Capacity& capacity, RequestRules rules,
+         bool run_ahead);
 
   RequestId submit(const TokenIds& prompt, const SamplingParams& params);
   std::vector<NewToken> step();
@@ -30,7 +32,7 @@ class Engine {
 
   // Waits until a step may have something to do. False if it was asked to stop.
   bool wait_for_work(const std::stop_token& stop);
-  // Every later step throws. For tests of what a fault of the device does to a server.
+  // Every later step throws. For a fault that is noticed between steps.
   void inject_failure(const std::string& message);
 
   std::vector<Completion> generate(const std::vector<TokenIds>& prompts,
@@ -58,7 +60,7 @@ class Engine {
   bool run_ahead_;
 
   std::recursive_mutex device_mutex_;  // Guards the next two. Taken before `mutex_`.
-  Runner runner_;
+  std::unique_ptr<StepRunner> runner_;
   std::optional<Launched> in_flight_;
 
   mutable std::mutex mutex_;  // Guards the rest, and is never held while the device is awaited.

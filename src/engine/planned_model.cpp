@@ -6,14 +6,10 @@
 #include "core/error.h"
 #include "engine/capacity.h"
 #include "engine/step_block.h"
+#include "graph/sharding/shard.h"
 
 namespace nybble::engine {
 namespace {
-
-void refuse_unimplemented_options(const ModelOptions& options) {
-  require(options.tensor_parallel_size == 1,
-          "tensor_parallel_size: only 1 is implemented, found {}", options.tensor_parallel_size);
-}
 
 ModelSizes sizes_of(const StepGraph& step) {
   ModelSizes sizes{.context = step.model.max_context,
@@ -35,14 +31,22 @@ models::KvCache parse_kv_cache(const std::string& dtype) {
 
 }  // namespace
 
-PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& options,
-                        const Device& device, std::span<const KernelEntry> kernels) {
-  refuse_unimplemented_options(options);
+StepGraph build_share(const Checkpoint& checkpoint, const ModelOptions& options,
+                      std::optional<int> rank) {
   StepGraph step = build_step_graph(
       checkpoint, {.quantize = options.quantize,
                    .only_experts = options.only_experts,
                    .quantize_inputs = options.activations == ActivationMode::checkpoint,
                    .kv_cache = parse_kv_cache(options.kv_cache_dtype)});
+  if (rank || options.tensor_parallel_size != 1) {
+    shard_graph(step.graph,
+                {rank.value_or(0), options.tensor_parallel_size, options.expert_parallel});
+  }
+  return step;
+}
+
+PlannedModel plan_model(StepGraph step, const Checkpoint& checkpoint, const ModelOptions& options,
+                        const Device& device, std::span<const KernelEntry> kernels) {
   const Capacity capacity = wanted_capacity(options, sizes_of(step), device.kind);
   return {
       .model = std::move(step.model),
@@ -52,7 +56,8 @@ PlannedModel plan_model(const Checkpoint& checkpoint, const ModelOptions& option
       .kernels = kernels,
       .capacity = capacity,
       .defaults = read_sampling_defaults(checkpoint.config(), checkpoint.generation_config()),
-      .is_random = checkpoint.is_random()};
+      .is_random = checkpoint.is_random(),
+      .ranks = options.tensor_parallel_size};
 }
 
 Sizes PlannedModel::sizes_of_step(int64_t tokens) const {
@@ -72,10 +77,22 @@ void PlannedModel::fit(const ModelOptions& options, int64_t free_bytes) {
 
 Engine PlannedModel::load(std::shared_ptr<Backend> backend, const LoadProgress& progress,
                           bool run_ahead) const {
+  return engine_with(load_runner(std::move(backend), progress, run_ahead), run_ahead);
+}
+
+std::unique_ptr<StepRunner> PlannedModel::load_runner(
+    std::shared_ptr<Backend> backend, const LoadProgress& progress, bool run_ahead,
+    std::shared_ptr<Communicator> communicator) const {
   Executor executor(compiled, backend, model.weights, progress);
-  return {std::move(executor),
-          SamplingSetup{std::move(backend), kernels, capacity, model.vocabulary},
-          RequestRules{model.vocabulary, capacity.context, defaults}, run_ahead};
+  executor.connect(std::move(communicator));
+  return std::make_unique<Runner>(
+      std::move(executor), SamplingSetup{std::move(backend), kernels, capacity, model.vocabulary},
+      run_ahead);
+}
+
+Engine PlannedModel::engine_with(std::unique_ptr<StepRunner> runner, bool run_ahead) const {
+  return {std::move(runner), capacity, RequestRules{model.vocabulary, capacity.context, defaults},
+          run_ahead};
 }
 
 int64_t page_bytes(const Graph& graph) {

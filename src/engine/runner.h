@@ -10,14 +10,14 @@
 #include "engine/sampling.h"
 #include "engine/step.h"
 #include "engine/step_graph.h"
-#include "nybble/report.h"
+#include "engine/step_runner.h"
 #include "runtime/executor.h"
 
 namespace nybble::engine {
 
-// Runs steps on the device, in order. Two may be queued at once: they take turns with the buffers
-// for inputs and tokens, and each finds the tokens of the step before in the other turn's.
-class Runner {
+// Runs steps on this process's device. Queued steps take turns with the buffers for inputs and
+// tokens, and each finds the tokens of the step before in the other turn's.
+class Runner final : public StepRunner {
  public:
   // Each shape of decode step is recorded once. With `pad_decode` there are only a few.
   Runner(Executor executor, const SamplingSetup& setup, bool pad_decode);
@@ -25,14 +25,10 @@ class Runner {
   // The device memory that a runner takes beside the weights, the executor's arena and the pools.
   static int64_t buffer_bytes(const Capacity& capacity, int64_t vocabulary);
 
-  // Queues a step, and returns its turn.
-  int launch(const Step& step);
-  // Waits for the turn's step. Valid until the next launch.
-  StepResult result(int turn);
-  // Waits for the latest step, and copies its first rows of logits to the host.
-  void read_logits(int64_t rows, float* logits);
-  // Runs a decode step op by op.
-  std::vector<OpTime> profile(const Step& step);
+  int launch(const Step& step) override;
+  StepResult result(int turn) override;
+  void read_logits(int64_t rows, float* logits) override;
+  std::vector<OpTime> profile(const Step& step) override;
 
  private:
   struct Turn {

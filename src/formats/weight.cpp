@@ -28,6 +28,33 @@ void check_slice(const Weight& weight, const WeightSlice& slice) {
           weight.encoding.group, slice.first_column);
 }
 
+// Whether `wanted` is `held`, or differs only in cutting its groups into equal parts.
+bool refines(const Encoding& wanted, Encoding held) {
+  if (held.scale == ScaleType::f32 && wanted.group > 0 && held.group % wanted.group == 0) {
+    held.group = wanted.group;
+  }
+  return wanted == held;
+}
+
+// The same values, with each scale and zero point repeated for the parts of its group.
+Rows with_groups_of(const Rows& rows, int32_t group) {
+  Rows finer = rows;
+  finer.encoding.group = group;
+  const int64_t parts = rows.encoding.group / group;
+  const auto repeat = [&]<class T>(T /*type*/, const Tensor& from) {
+    Tensor to = Tensor::empty(from.dtype, {rows.rows, finer.groups()});
+    for (int64_t row = 0; row < rows.rows; ++row) {
+      for (int64_t i = 0; i < to.shape[1]; ++i) {
+        to.as<T>()[row * to.shape[1] + i] = from.as<T>()[row * from.shape[1] + i / parts];
+      }
+    }
+    return to;
+  };
+  finer.scales = repeat(float{}, rows.scales);
+  if (rows.encoding.zero_points) finer.zero_points = repeat(int8_t{}, rows.zero_points);
+  return finer;
+}
+
 }  // namespace
 
 Weight whole_weight(const WeightSource& source, const MatrixRef& matrix) {
@@ -53,13 +80,13 @@ struct WeightReader::State {
   // Converts the stored rows that `part` selects, at their full width.
   Rows convert(const Weight& weight, const WeightSlice& part, const Rows& stored) {
     const MatrixRef& matrix = part.matrix;
-    require(weight.encoding == encoding_of(weight.format), "{}: cannot convert {} to {}",
+    require(refines(weight.encoding, encoding_of(weight.format)), "{}: cannot convert {} to {}",
             matrix.name, to_string(stored.encoding), to_string(weight.encoding));
     const ScaleScope scope = describe(weight.format).scope;
     RowEncoder encoder({weight.format, dtype_of(stored.encoding.element), weight.search_scales},
                        stored.columns);
     std::vector<float> values(stored.columns);
-    Rows result = Rows::empty(weight.encoding, part.rows, stored.columns);
+    Rows result = Rows::empty(encoding_of(weight.format), part.rows, stored.columns);
     Maxima* shared = nullptr;
     int64_t shared_index = -1;
     for (int64_t i = 0; i < part.rows; ++i) {
@@ -81,10 +108,11 @@ struct WeightReader::State {
   Rows read_part(const Weight& weight, const WeightSlice& part) {
     int64_t step = part.row_step;
     Rows rows = source->read(part.matrix, part.first_row, (part.rows - 1) * step + 1);
-    if (rows.encoding != weight.encoding) {
+    if (!refines(weight.encoding, rows.encoding)) {
       rows = convert(weight, part, rows);
       step = 1;
     }
+    if (rows.encoding != weight.encoding) rows = with_groups_of(rows, weight.encoding.group);
     if (step == 1 && rows.columns == weight.columns) return rows;
     Rows result = Rows::empty(weight.encoding, part.rows, weight.columns);
     for (int64_t i = 0; i < part.rows; ++i) {

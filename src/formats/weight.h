@@ -41,7 +41,7 @@ struct WeightSlice {
   int64_t first_row = 0;
   int64_t rows = 0;
   int64_t row_step = 1;
-  int64_t first_column = 0;  // A multiple of the stored group.
+  int64_t first_column = 0;  // A multiple of the weight's group.
 
   bool operator==(const WeightSlice&) const = default;
 };
@@ -55,13 +55,16 @@ struct Weight {
   int64_t columns = 0;
   Format format = Format::fp32;
   // A slice stored in another encoding is converted as it is read: quantized to `format` with the
-  // scales of its whole stored matrix, or widened to a float type.
+  // scales of its whole stored matrix, or widened to a float type. Groups with f32 scales may be
+  // smaller than the stored ones, or than the format's, whose scales are then repeated.
   Encoding encoding;
   std::vector<WeightSlice> slices;
   bool search_scales = false;  // If it is quantized as it is read.
 
   bool operator==(const Weight&) const = default;
 };
+
+constexpr int32_t kFinestFloatGroup = 32;
 
 // All of a stored matrix, in the format that it is stored in.
 Weight whole_weight(const WeightSource& source, const MatrixRef& matrix);

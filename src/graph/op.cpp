@@ -61,6 +61,7 @@ std::span<const OpDefinition> op_definitions() {
       define_constant(),      define_dense_attention(),
       define_elementwise(),   define_matmul(),
       define_reduce(),        define_strided(),
+      define_all_gather(),    define_all_reduce(),
   };
   return table;
 }

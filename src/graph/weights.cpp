@@ -27,6 +27,24 @@ void warn_of_widening(const Weight& a, const Weight& b, Format format) {
             to_string(a.encoding), b.name, to_string(b.encoding), to_string(format)));
 }
 
+// The same values as one matrix of a width that divides theirs.
+Weight in_rows_of(Weight weight, int64_t width) {
+  for (const WeightSlice& slice : std::exchange(weight.slices, {})) {
+    for (int64_t row = 0; row < slice.rows; ++row) {
+      for (int64_t column = 0; column < weight.columns; column += width) {
+        weight.slices.push_back({.matrix = slice.matrix,
+                                 .first_row = slice.first_row + row * slice.row_step,
+                                 .rows = 1,
+                                 .first_column = slice.first_column + column});
+      }
+    }
+  }
+  weight.matrices = 1;
+  weight.rows = std::ssize(weight.slices);
+  weight.columns = width;
+  return weight;
+}
+
 }  // namespace
 
 Weight stored_weight(const WeightSource& source, const MatrixRef& matrix,
@@ -68,6 +86,61 @@ Weight select_head_rows(const Weight& stored, int64_t heads, int64_t first_row, 
 Weight flatten_stack(Weight stack) {
   stack.rows *= std::exchange(stack.matrices, 1);
   return stack;
+}
+
+int64_t length(const Runs& runs) {
+  return std::accumulate(runs.begin(), runs.end(), int64_t{0},
+                         [](int64_t sum, const Run& run) { return sum + run.count; });
+}
+
+Weight select_matrices(Weight stack, Run matrices) {
+  const int64_t rows = stack.rows;
+  stack = select_row_runs(flatten_stack(std::move(stack)), {matrices.scaled(rows)});
+  stack.matrices = matrices.count;
+  stack.rows = rows;
+  return stack;
+}
+
+Weight select_row_runs(Weight weight, const Runs& rows) {
+  const std::vector<WeightSlice> slices = std::exchange(weight.slices, {});
+  auto slice = slices.begin();
+  int64_t slice_start = 0;  // Rows count through the stack.
+  for (int64_t matrix = 0; matrix < weight.matrices; ++matrix) {
+    for (const Run& in_matrix : rows) {
+      const Run run = in_matrix.scaled(1, matrix * weight.rows);
+      for (int64_t row = run.first; row < run.end();) {
+        for (; slice_start + slice->rows <= row; ++slice) slice_start += slice->rows;
+        WeightSlice& part = weight.slices.emplace_back(*slice);
+        part.first_row += (row - slice_start) * part.row_step;
+        part.rows = std::min(run.end(), slice_start + slice->rows) - row;
+        row += part.rows;
+      }
+    }
+  }
+  weight.rows = length(rows);
+  return weight;
+}
+
+Weight select_columns(Weight weight, Run columns) {
+  for (WeightSlice& slice : weight.slices) slice.first_column += columns.first;
+  weight.columns = columns.count;
+  return weight;
+}
+
+Weight select_values(Weight weight, const Runs& runs, int64_t period) {
+  const int64_t total = weight.matrices * weight.rows * weight.columns;
+  if (period == 0) period = total;
+  if (period == weight.columns && runs.size() == 1) return select_columns(weight, runs[0]);
+
+  // Otherwise it is seen as rows that are so short that the runs take them whole.
+  int64_t width = std::gcd(period, weight.columns);
+  for (const Run& run : runs) width = std::gcd(width, std::gcd(run.first, run.count));
+  if (width < weight.columns) weight = in_rows_of(std::move(weight), width);
+  weight.matrices = total / period;
+  weight.rows = period / width;
+  Runs rows;
+  for (const Run& run : runs) rows.push_back({run.first / width, run.count / width});
+  return select_row_runs(std::move(weight), rows);
 }
 
 Weight stack_weights(std::string name, std::span<const Weight> parts) {
@@ -120,10 +193,9 @@ Weight join_vectors(std::span<const Weight* const> parts) {
   for (const Weight* part : parts) joined.columns = std::gcd(joined.columns, part->columns);
   for (const Weight* part : parts) {
     joined.name = joint_name(joined.name, part->name);
-    for (int64_t column = 0; column < part->columns; column += joined.columns, ++joined.rows) {
-      joined.slices.push_back(part->slices.front());
-      joined.slices.back().first_column += column;
-    }
+    const Weight rows = in_rows_of(*part, joined.columns);
+    joined.rows += rows.rows;
+    joined.slices.insert(joined.slices.end(), rows.slices.begin(), rows.slices.end());
   }
   return joined;
 }

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "formats/weight.h"
 
@@ -24,6 +25,29 @@ Weight select_rows(const Weight& stored, int64_t first_row, int64_t rows, int64_
 // one matrix.
 Weight select_head_rows(const Weight& stored, int64_t heads, int64_t first_row, int64_t rows);
 Weight flatten_stack(Weight stack);
+
+// Some neighbours along an axis.
+struct Run {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  int64_t end() const { return first + count; }
+  // The elements of these things, if each has `size` and the first thing starts at `offset`.
+  Run scaled(int64_t size, int64_t offset = 0) const {
+    return {offset + first * size, count * size};
+  }
+};
+
+using Runs = std::vector<Run>;  // In rising order.
+
+int64_t length(const Runs& runs);
+
+// Parts of any weight, stored or not. Rows and columns are those of each matrix.
+Weight select_matrices(Weight stack, Run matrices);
+Weight select_row_runs(Weight weight, const Runs& rows);
+Weight select_columns(Weight weight, Run columns);
+// Of unquantized values in any arrangement: the same runs of each `period` values, or of them all.
+Weight select_values(Weight weight, const Runs& runs, int64_t period = 0);
 
 // Weights of one shape as one stack. If their encodings differ, it is widened, with a warning.
 Weight stack_weights(std::string name, std::span<const Weight> parts);

@@ -122,6 +122,11 @@ void Executor::allocate_state(const StateAmounts& units) {
   state_->resources.state = StatePools(graph(), units, *state_->backend);
 }
 
+void Executor::connect(std::shared_ptr<Communicator> communicator) {
+  state_->instances.clear();
+  state_->resources.communicator = std::move(communicator);
+}
+
 void Executor::reserve(const Sizes& sizes) { state_->make_room(compiled().schedule(sizes)); }
 
 void Executor::run(const Sizes& sizes, const Addresses& addresses, Stream stream) {

@@ -46,6 +46,9 @@ class Executor {
   // Needed before the first run of a graph with state.
   void allocate_state(const StateAmounts& units);
 
+  // Without it, collectives get zeros from the other ranks.
+  void connect(std::shared_ptr<Communicator> communicator);
+
   // Grows the arena to hold a run at these sizes, as the first run at new sizes otherwise
   // does. Reserve the largest sizes first, and steps allocate no device memory.
   void reserve(const Sizes& sizes);

@@ -131,6 +131,7 @@ void Instance::enqueue(Stream stream, const std::function<void(const Step&)>& la
   for (Step& step : steps_) {
     step.args.stream = stream;
     step.args.absorbed = std::exchange(absorbed, step.choice->absorbed ? &step.args : nullptr);
+    step.args.communicator = resources_.communicator.get();
     launch(step);
   }
   for (const Copy& copy : copies_after_) backend_->copy(copy.to, copy.from, copy.bytes, stream);

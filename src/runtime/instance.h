@@ -17,6 +17,7 @@ struct Resources {
   Memory arena;
   Memory counters;
   Memory spare;  // Stands in for the caller's unaligned arrays.
+  std::shared_ptr<Communicator> communicator;
 };
 
 // A graph's launches at concrete sizes, with every address filled in but the caller's. A copy can

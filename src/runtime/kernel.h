@@ -90,6 +90,8 @@ using PlanOrRejection = std::variant<Plan, Rejection>;
 
 using Stream = void*;  // A cudaStream_t; unused on the CPU.
 
+class Communicator;
+
 // Device addresses, by the op's positions; null where absent. Inputs and outputs are aligned to 16
 // bytes and the rest to 256. No output overlaps an input.
 struct LaunchArgs {
@@ -101,6 +103,7 @@ struct LaunchArgs {
   void* counters = nullptr;
   Stream stream = nullptr;
   const LaunchArgs* absorbed = nullptr;  // The previous node's, if the plan absorbs it.
+  Communicator* communicator = nullptr;  // Null for a rank that runs alone.
 };
 
 // Allocates nothing and, on a GPU, only enqueues work, so that it can be recorded.

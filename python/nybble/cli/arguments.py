@@ -12,6 +12,7 @@ LARGEST_COUNT = 2**31 - 1
 
 _PANEL = "Model"
 _KERNEL_PANEL = "Kernels"
+_RANK_PANEL = "Several devices"
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face Hub name.")]
 Revision = Annotated[
@@ -42,8 +43,24 @@ TensorParallelSize = Annotated[
     typer.Option(
         "--tensor-parallel-size",
         "-tp",
-        help="Devices to split the model over: only 1.",
-        rich_help_panel=_PANEL,
+        help="Devices to split the model over.",
+        rich_help_panel=_RANK_PANEL,
+    ),
+]
+ExpertParallel = Annotated[
+    bool,
+    typer.Option(
+        "--enable-expert-parallel",
+        help="Give each device whole experts, rather than a slice of each.",
+        rich_help_panel=_RANK_PANEL,
+    ),
+]
+RankTimeout = Annotated[
+    float,
+    typer.Option(
+        metavar="SECONDS",
+        help="End the job if a rank makes no progress for this long.",
+        rich_help_panel=_RANK_PANEL,
     ),
 ]
 Threads = Annotated[
@@ -108,6 +125,8 @@ def _model_options(
     activations: Activations = "auto",
     kv_cache_dtype: KvCacheDtype = "auto",
     tensor_parallel_size: TensorParallelSize = 1,
+    enable_expert_parallel: ExpertParallel = False,
+    rank_timeout: RankTimeout = 60,
     threads: Threads = None,
     random_weights: RandomWeights = False,
     kernel: Kernel = None,

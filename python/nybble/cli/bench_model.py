@@ -25,6 +25,10 @@ def bench_model(
     profile: Annotated[
         bool, typer.Option("--profile", help="Also time each kernel of one decode step.")
     ] = False,
+    one_rank: Annotated[
+        bool,
+        typer.Option("--one-rank", help="Of a split model, time rank 0 alone, with no exchange."),
+    ] = False,
     as_json: arguments.Json = False,
     **options: Any,
 ) -> None:
@@ -35,6 +39,7 @@ def bench_model(
 
     revision = options.pop("revision")
     native = ModelOptions(**options).to_native()
+    native.one_rank_alone = one_rank
     folder = find_model(model, revision=revision, configs_only=options["random_weights"])
     with progress_bar("Loading", in_bytes=True) as progress:
         report = _native.bench_model(

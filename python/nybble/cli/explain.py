@@ -42,6 +42,8 @@ def explain(
 def _print_report(report: dict[str, Any]) -> None:
     print(f"{report['architecture']} on {device_name(report['device'])}")
     print(f"A step of {counted(report['tokens'], 'token')}, {report['activations']} activations")
+    if report["ranks"] > 1:
+        print(f"Split over {report['ranks']} ranks: sizes are those of rank 0, the largest")
     if report["from_config"]:
         print("No weights were read: the formats are those that the config declares")
     print()
@@ -55,6 +57,8 @@ def _print_report(report: dict[str, Any]) -> None:
     print()
     cache = size(report["kv_bytes_per_token"])
     state = report["state_bytes_per_sequence"]
+    exchange = f"{size(report['exchanged_bytes_per_token'])} in {report['collectives']} collectives"
+    ceiling = report["decode_ceiling_tokens_per_second"]
     print_table(
         ["", ""],
         [
@@ -63,6 +67,8 @@ def _print_report(report: dict[str, Any]) -> None:
             ["scratch", size(report["scratch_bytes"])],
             ["KV cache", f"{cache} a token, context {report['max_context']:,}"],
             *([["recurrent state", f"{size(state)} a sequence"]] if state else []),
+            *([["sent for each token", exchange]] if report["ranks"] > 1 else []),
+            ["decode ceiling", f"{ceiling:,.0f} tok/s for one request, from reading the weights"],
         ],
     )
     print()

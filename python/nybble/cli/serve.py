@@ -103,6 +103,7 @@ def serve(
     """Serve a model over OpenAI's HTTP interface."""
     from nybble.files import read_text
     from nybble.llm import LLM
+    from nybble.ranks.launcher import is_follower
     from nybble.server import lifecycle
     from nybble.server.fields import parse_object
     from nybble.server.model import ChatSettings, ServedModel
@@ -122,6 +123,8 @@ def serve(
     settings = lifecycle.ServerSettings(
         api_key or [], _origins(allowed_origins or []), max_queue, shutdown_timeout
     )
+    if is_follower():  # It becomes a rank while it loads, and the address may be another machine's.
+        host, port = "127.0.0.1", 0
     with lifecycle.bind(host, port) as listener:
         llm = LLM(
             model,

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cpu/cpu.h"
+#include "backends/cpu/kernels/collectives.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "core/error.h"
 
@@ -36,6 +37,8 @@ struct Registry {
     add_for_each_set<plan_matmul>("matmul", launch_matmul);
     add_for_each_set<plan_reduce>("reduce", launch_reduce);
     add("adjust_logits", plan_adjust_logits, launch_adjust_logits);
+    add("all_gather", plan_all_gather, launch_all_gather);
+    add("all_reduce", plan_all_reduce, launch_all_reduce);
     add("binary", plan_binary, launch_binary);
     add("cast", plan_cast, launch_cast);
     add("concat", plan_concat, launch_concat);

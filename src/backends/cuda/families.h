@@ -31,6 +31,9 @@ std::vector<NamedLaunch> recurrent_chunked_launches();
 std::vector<KernelEntry> general_kernels();
 std::vector<NamedLaunch> general_launches();
 
+std::vector<KernelEntry> collective_kernels();
+std::vector<NamedLaunch> collective_launches();
+
 std::vector<KernelEntry> small_op_kernels();
 std::vector<NamedLaunch> elementwise_launches();
 std::vector<NamedLaunch> logits_launches();

@@ -9,7 +9,7 @@ std::span<const KernelEntry> kernels() {
   static const std::vector<KernelEntry> entries = [] {
     std::vector<KernelEntry> all;
     for (const auto& family : {matmul_kernels(), attention_kernels(), recurrent_kernels(),
-                               general_kernels(), small_op_kernels()}) {
+                               general_kernels(), small_op_kernels(), collective_kernels()}) {
       all.insert(all.end(), family.begin(), family.end());
     }
     return all;

@@ -16,6 +16,8 @@ namespace nybble {
 
 OpDefinition define_activate();
 OpDefinition define_adjust_logits();
+OpDefinition define_all_gather();
+OpDefinition define_all_reduce();
 OpDefinition define_attention();
 OpDefinition define_binary();
 OpDefinition define_cast();

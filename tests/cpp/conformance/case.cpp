@@ -37,6 +37,7 @@ std::vector<Encoding> all_encodings() {
       }
     }
   }
+  for (const int32_t group : {32, 64}) encodings.push_back({Element::e4m3, ScaleType::f32, group});
   encodings.push_back({Element::int4, ScaleType::f32, 96, true});
   return encodings;
 }

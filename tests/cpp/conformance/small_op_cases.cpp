@@ -5,6 +5,7 @@
 #include "conformance/case.h"
 #include "core/error.h"
 #include "graph/ops/cast.h"
+#include "graph/ops/collectives.h"
 #include "graph/ops/embedding.h"
 
 namespace nybble::test {
@@ -161,6 +162,18 @@ void add_feed_tokens(Cases& cases) {
            b);
 }
 
+void add_collectives(Cases& cases, DType dtype) {
+  const auto steps = steps_at({0, 1, 3, 130});
+  GraphBuilder b;
+  b.node(AllReduceOp{}, {rows_input(b, dtype, 147)});
+  add_case(cases, {.name = "alone", .steps = steps}, b);
+  for (const int32_t rank : {0, 2, 3}) {
+    const AllGatherOp op{.rank = rank, .ranks = 4, .columns = 1003};
+    b.node(op, {rows_input(b, DType::f32, op.width(rank))});
+    add_case(cases, {.name = text("rank {} of 4, alone", rank), .steps = steps}, b);
+  }
+}
+
 void add_embedding(Cases& cases, DType dtype) {
   for (const Encoding& encoding : all_encodings()) {
     for (const int64_t width : {256, 147}) {
@@ -272,6 +285,7 @@ void add_small_op_cases(Cases& cases, DType dtype) {
   add_binary(cases, dtype);
   add_copies(cases, dtype);
   add_feed_tokens(cases);
+  add_collectives(cases, dtype);
   add_embedding(cases, dtype);
   add_layer_norm(cases, dtype);
   add_quantize(cases);

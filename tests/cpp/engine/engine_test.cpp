@@ -35,8 +35,9 @@ class EngineTest : public test::OnEachDevice {
     options.activations = ActivationMode::full;
     const std::shared_ptr<Backend> backend = Context(GetParam()).backend();
     const Device& device = backend->device();
-    PlannedModel planned =
-        plan_model(Checkpoint::random(folder.path()), options, device, kernels_for(device.kind));
+    const Checkpoint checkpoint = Checkpoint::random(folder.path());
+    PlannedModel planned = plan_model(build_share(checkpoint, options), checkpoint, options, device,
+                                      kernels_for(device.kind));
     planned.fit(options, backend->free_bytes());
     return planned.load(backend, {}, run_ahead);
   }

@@ -74,7 +74,9 @@ TEST(Llm, UnimplementedOptionsAreRefusedByName) {
     explain_model(folder.path(), options, 1, "cpu");
   };
   EXPECT_REFUSED(explain({.kv_cache_dtype = "int3"}), "kv_cache_dtype", "int3");
-  EXPECT_REFUSED(explain({.tensor_parallel_size = 2}), "tensor_parallel_size", "2");
+  EXPECT_REFUSED(explain({.tensor_parallel_size = 0}), "tensor_parallel_size", "1 to 4", "0");
+  EXPECT_REFUSED(LLM(folder.path(), {.random_weights = true, .tensor_parallel_size = 2}),
+                 "connect_ranks");
   EXPECT_REFUSED(LLM(folder.path(), {.device = "tpu"}), "device", "tpu");
 }
 

@@ -1,0 +1,1 @@
+"""The processes that a split model runs in."""
