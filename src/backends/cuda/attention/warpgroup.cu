@@ -11,6 +11,10 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/hopper.cuh"
 
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+#pragma nv_diag_suppress 177  // For other cards the kernel is empty, and its helpers are unused.
+#endif
+
 namespace nybble::cuda::attention {
 namespace {
 
@@ -400,6 +404,7 @@ constexpr WarpgroupTiling kTilingAt = kWarpgroupTilings[kIndex];
 template <size_t kIndex>
 __global__ __launch_bounds__(kTilingAt<kIndex>.threads(),
                              1) void warpgroup_kernel(const __grid_constant__ TiledAttention args) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr WarpgroupTiling kTiling = kTilingAt<kIndex>;
   constexpr int kConsumerWarps = kTiling.consumers * kWarps;
   Shared<kTiling>& memory = shared<kTiling>();
@@ -424,6 +429,7 @@ __global__ __launch_bounds__(kTilingAt<kIndex>.threads(),
     claim_registers<kTiling.consumers == 2 ? 224 : 152>();
     Consumer<kTiling>(args, warp - kWarps).run();
   }
+#endif
 }
 
 template <size_t kIndex = 0>
