@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from modelopt.torch.quantization import qtensor
 from safetensors.torch import load_file, save_file
 
 import nybble
 from fixtures.command import command_line
-from fixtures.dequantize import dequantized_model
+from fixtures.dequantize import dequantized_model, dequantized_tensors
+from fixtures.families import FIELDS
 from fixtures.models import (
     LONG_IDS,
     assert_prefill_and_decode_match,
@@ -26,7 +27,6 @@ from fixtures.models import (
 from fixtures.scripted import TEMPLATE, byte_tokenizer
 from nybble.cli import app
 from nybble.corpus import read_sequences
-from test_families import FIELDS
 
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8-channel", "fp8-block", "int8", "int4"]
 TEXT = bytes(np.random.default_rng(0).integers(33, 127, 1024, np.uint8)).decode()
@@ -82,6 +82,22 @@ def test_calibrated_files_decode_to_our_logits(format, dialect, run, source, tex
     assert relative_error(expected, exact) < 1.25 * relative_error(rounded, exact)
 
 
+@pytest.mark.parametrize("format", [name for name in FORMATS if name != "int4"])
+def test_modelopts_dequantizers_agree_with_that_reference(format, run, source, text, out):
+    """Its class for int4 has another packing than the one that it exports."""
+    run("quantize", source, out, "--format", format, "--dialect", "modelopt", "--calibration", text)
+    name, stored = "model.layers.1.mlp.down_proj.weight", load_file(out / "model.safetensors")
+    expected, scale = dequantized_tensors(out)[name], stored[name + "_scale"]
+    blocks = {"nvfp4": {-1: 16}, "mxfp4": {-1: 32}, "fp8-block": {-2: 128, -1: 128}}
+    packed = getattr(qtensor, f"{format.partition('-')[0].upper()}QTensor")
+    found = packed(expected.shape, torch.float32, stored[name]).dequantize(
+        scale=scale.reshape(len(scale), -1) if scale.ndim else scale,
+        double_scale=stored.get(name + "_scale_2"),
+        block_sizes=blocks.get(format),
+    )
+    assert torch.equal(found, expected)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_transformers_reads_sharded_compressed_tensors(format, run, tmp_path, out):
     source = save(tmp_path / "source", intermediate_size=4096)
@@ -89,7 +105,16 @@ def test_transformers_reads_sharded_compressed_tensors(format, run, tmp_path, ou
     assert run("quantize", source, out, *options)["activations"] is None
     assert len(list(out.glob("*.safetensors"))) > 1
     assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
-    dequantized = transformers.CompressedTensorsConfig(run_compressed=False)
+    dequantized = transformers.CompressedTensorsConfig(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=dequantized)
+    assert_prefill_and_decode_match(load(out), logits_of(model.float(), LONG_IDS), [0])
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8-channel", "int4"])
+def test_transformers_reads_experts(format, run, tmp_path, out):
+    """It drops the global scales of experts, so it cannot judge those in NVFP4."""
+    run("quantize", save(tmp_path / "source", "qwen3_moe"), out, "--format", format)
+    dequantized = transformers.CompressedTensorsConfig(dequantize=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=dequantized)
     assert_prefill_and_decode_match(load(out), logits_of(model.float(), LONG_IDS), [0])
 
@@ -104,7 +129,7 @@ def test_max_gives_modelopts_bits_with_shared_scales_and_zero_blocks(run, source
     names = [f"{ATTENTION}.{part}_proj.weight" for part in "qkv"]
     shared = max(floats[name].float().abs().max() for name in names) / 2688
     for name in names:
-        codes, scales, _ = NVFP4QTensor.quantize(floats[name], 16, None, shared)
+        codes, scales, _ = qtensor.NVFP4QTensor.quantize(floats[name], 16, None, shared)
         assert stored[name + "_scale_2"] == shared
         assert torch.equal(stored[name], codes._quantized_data)
         assert torch.equal(stored[name + "_scale"].float(), scales.float())
