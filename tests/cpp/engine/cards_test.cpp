@@ -29,9 +29,9 @@ void expect_within_limits(const Choice& choice, const Device& device) {
   const bool streams = name.ends_with(".stream");
   const auto plan = choice.plan.parameters<MatmulPlan>();
   for (const Product& product : {plan.first, plan.second}) {
-    const int fixed = streams ? kStreamStaticBytes : kPortableStaticBytes;
+    const int fixed = streams ? kStreamBookBytes : kPortableStaticBytes;
     EXPECT_LE(product.shared_bytes + fixed, device.shared_bytes_per_block) << name;
-    EXPECT_TRUE(streams || product.blocks <= device.processors) << name;
+    EXPECT_TRUE(streams || product.blocks <= (product.light ? 2 : 1) * device.processors) << name;
   }
 }
 
@@ -78,8 +78,9 @@ TEST(Cards, HaveAKernelForEveryOpOfEveryPublishedConfig) {
        std::filesystem::directory_iterator(std::string(data) + "/model-configs")) {
     if (!entry.is_directory() || entry.path().filename().string().starts_with("gemma")) continue;
     SCOPED_TRACE(entry.path());
-    const engine::PlannedModel planned = engine::plan_model(Checkpoint::random(entry.path(), {}),
-                                                            {}, describe_target("a100"), kernels());
+    const Checkpoint checkpoint = Checkpoint::random(entry.path(), {});
+    const engine::PlannedModel planned = engine::plan_model(
+        engine::build_share(checkpoint, {}), checkpoint, {}, describe_target("a100"), kernels());
     const Graph& graph = planned.compiled.graph();
     for (const Node& node : graph.nodes) {
       Shape sizes{graph.values[node.outputs[0]].type.shape.back().factor};

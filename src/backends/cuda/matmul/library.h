@@ -6,6 +6,7 @@
 
 #include "backends/cuda/matmul/cublaslt.h"
 #include "backends/cuda/matmul/plan.h"
+#include "formats/descriptor.h"
 
 namespace nybble::cuda {
 
@@ -20,7 +21,7 @@ struct LibraryWorkspace {
       : x_rows(round_up(tokens, 128)),
         weight_rows(round_up(product.weights.panels * kPanelRows, 128)),
         chunks(round_up(product.weights.chunks, 2)) {
-    const Encoding encoding = encoding_of(product.x_blocks.format);
+    const Encoding encoding = describe(product.x_blocks.format).encoding;
     const int64_t code_bytes =
         int64_t{chunks} * (block_record_bytes(product.x_blocks.format) - kPieceBytes);
     const int64_t scale_bytes = chunks * kChunkSlots / encoding.group;

@@ -114,8 +114,9 @@ void plan_rounding(MatmulPlan& matmul, Path path, const OutputRounding& rounding
                    int columns, const Device& device) {
   Product& product = matmul.first;
   if (!rounding.rounds()) return;
-  if (path != Path::stream && !product.portable && product.splits == 1 && columns % 16 == 0 &&
-      rounding.amax != 0 && (rounding.format == Format::nvfp4 || rounding.format == Format::fp8)) {
+  if (path != Path::stream && !product.portable && !product.light && product.splits == 1 &&
+      columns % 16 == 0 && rounding.amax != 0 &&
+      (rounding.format == Format::nvfp4 || rounding.format == Format::fp8)) {
     product.rounding = rounding;
     return;
   }

@@ -202,7 +202,7 @@ NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, in
       const uint4 run = *reinterpret_cast<const uint4*>(&turn[token][lane % kRuns * 16]);
       if (!needed || first + token >= tile.count) continue;
       const int64_t index = int64_t{tile.first + first + token} * args.out_columns + feature;
-      if (!kPortable && args.product.rounding.rounds()) {
+      if (kSlabs * kTileTokenStep == kTileMaxTokens && args.product.rounding.rounds()) {
         write_rounded<Format::nvfp4, Format::fp8>(args.product.rounding,
                                                   {run.x, run.y, run.z, run.w}, args.out, index);
       } else {
