@@ -1,5 +1,7 @@
 #include "backends/cpu/instruction_sets.h"
 
+#include <sys/auxv.h>
+
 namespace nybble::cpu {
 
 // Every feature that Highway's target lets the compiler use is checked.
@@ -12,9 +14,11 @@ uint32_t supported_instruction_sets() {
       __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
       __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("avx512vpopcntdq") &&
       __builtin_cpu_supports("gfni") && __builtin_cpu_supports("vpclmulqdq");
-  return uint32_t{avx512} | uint32_t{avx2} << 1 | 1U << 2;
+  // Intel's cores have the instruction too, but at a fraction of the rate of AMD's.
+  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+  return uint32_t{avx512} | uint32_t{avx2} << 1 | 1U << 2 | (bf16 ? kFastBf16Dots : 0);
 #else
-  return 1;
+  return uint32_t{(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0} | 1U << 1;
 #endif
 }
 

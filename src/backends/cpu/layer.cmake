@@ -14,5 +14,9 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   nybble_instruction_set(avx2 HWY_AVX2)
-  nybble_instruction_set(avx512 HWY_AVX3_DL)
+  nybble_instruction_set(avx512 HWY_AVX3_ZEN4)
+else()
+  # Highway has no target for dot products alone. Only the loops in simd/ can make use of them.
+  nybble_instruction_set(neon_dot HWY_NEON_WITHOUT_AES)
+  target_compile_options(nybble_cpu_neon_dot PRIVATE -march=armv8.2-a+dotprod)
 endif()

@@ -36,6 +36,11 @@ constexpr bool has_integer_dot(Element element) {
   return is_integer(element) || element == Element::e2m1;
 }
 
+// The other elements whose values a bf16 holds exactly.
+constexpr bool has_bf16_dot(Element element) {
+  return element == Element::bf16 || element == Element::e4m3;
+}
+
 constexpr int64_t unit_bytes(Element element) {
   return element == Element::e4m3 || element == Element::f16 ? bits_per_code(element) / 8 : 4;
 }

@@ -17,10 +17,20 @@ namespace nybble::cpu {
 // The rows that meet a panel together. Their sums stay in the first-level cache.
 constexpr int64_t kTileRows = 64;
 
+// What a product's inputs are rounded to.
+enum class Precision : uint8_t { f32, bf16, int8 };
+
+constexpr const char* name_of(Precision precision) {
+  return std::array{"f32", "bf16", "int8"}[static_cast<int>(precision)];
+}
+
+// The columns in a 32-bit word.
+constexpr int64_t word_columns(Precision precision) { return 1 << static_cast<int>(precision); }
+
 // A block of one row's activations, quantized for integer dot products.
 struct Int8Block {
   std::array<int8_t, kBlockColumns> codes;
-  // The weights are unsigned, which adds a multiple of the codes' sum to the dot product of each
+  // Unsigned weights add a multiple of the codes' sum to the dot product of each
   // weight group in the block. These take it away again.
   std::array<int32_t, 2> corrections;
   float scale;
@@ -33,12 +43,13 @@ struct Projection {
   int64_t outputs = 0;
   bool gated = false;
   Activation activation = Activation::none;
-  bool int8_inputs = false;
+  Precision inputs = Precision::f32;
 
   int64_t panel_outputs() const { return gated ? kGateRows : kPanelRows; }
   int64_t panels() const { return (outputs + panel_outputs() - 1) / panel_outputs(); }
   int64_t staged_row_bytes() const {
-    return panel.blocks * int64_t(int8_inputs ? sizeof(Int8Block) : kBlockColumns * sizeof(float));
+    return panel.blocks * (inputs == Precision::int8 ? int64_t{sizeof(Int8Block)}
+                                                     : kBlockColumns * 4 / word_columns(inputs));
   }
 };
 
@@ -77,6 +88,8 @@ struct HeadShape {
   AttentionOp op;
   int64_t size = 0;
   int64_t group = 0;  // Query heads per key head.
+  // Of the queries and the softmax's weights. bf16 takes heads up to kMaxStagedHeadSize.
+  Precision precision = Precision::f32;
 
   // Whether a page differs from the bf16 keys and values that the products read.
   bool is_staged() const { return op.fp8_cache || op.keys_are_values; }
@@ -103,6 +116,23 @@ struct AttendTask {
   int64_t first_key;
   int64_t end_key;
   float* partials;
+};
+
+// A token's key and value, on their way into one head's part of a page.
+struct CacheTask {
+  const float* key;
+  const float* value;  // Null if the keys are the values.
+  int64_t slot;
+  std::byte* part;
+};
+
+// One query's partial results, over the parts of its context.
+struct MergeTask {
+  const float* partials;
+  int64_t parts;
+  int64_t part_stride;
+  float sink;
+  float* y;
 };
 
 // One row of RecurrentOp's convolution and SiLU. A null row or bias stands for zeros.
@@ -158,7 +188,9 @@ struct Tally {
 struct Routines {
   void (*stage)(const Projection& projection, const StageTask& task);
   void (*multiply)(const Projection& projection, const PanelTask& task);
+  void (*cache)(const HeadShape& head, const CacheTask& task);
   void (*attend)(const HeadShape& head, const AttendTask& task);
+  void (*merge)(const HeadShape& head, const MergeTask& task);
   void (*convolve)(const ConvolveTask& task);
   void (*advance)(const AdvanceTask& task);
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "backends/cpu/instruction_sets.h"
 #include "conformance/compare.h"
 #include "conformance/guarded_array.h"
 #include "core/error.h"
@@ -268,8 +269,11 @@ class CaseRun {
 
 std::vector<ActivationMode> modes_for(const Case& test, const Device& device) {
   const bool multiplies = test.node().is<LinearOp>() || test.node().is<MoeOp>();
-  if (device.kind == DeviceKind::cpu && multiplies &&
-      std::ranges::any_of(test.graph.weights, takes_int8)) {
+  // Some processors also round to bf16 in this mode, which must stay within the same bounds.
+  const bool takes_bf16 = (multiplies || test.node().is<AttentionOp>()) &&
+                          (device.instruction_sets & cpu::kFastBf16Dots) != 0;
+  if (device.kind == DeviceKind::cpu &&
+      (takes_bf16 || (multiplies && std::ranges::any_of(test.graph.weights, takes_int8)))) {
     return {ActivationMode::full, ActivationMode::int8};
   }
   const auto has_narrow = [&](const Weight& weight) {

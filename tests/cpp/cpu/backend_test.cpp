@@ -10,6 +10,7 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/instruction_sets.h"
+#include "core/error.h"
 #include "graph/builder.h"
 #include "nybble/error.h"
 #include "runtime/executor.h"
@@ -128,13 +129,17 @@ TEST(CpuKernels, TheBestInstructionSetOfTheDeviceIsChosen) {
 }
 
 TEST(CpuKernels, ThePlanSaysHowActivationsEnter) {
-  const auto summary = [](Format format, ActivationMode mode) {
-    return choose(linear_layer(format), open()->device(), mode).plan.summary;
+  const auto summary = [](Format format, ActivationMode mode, uint32_t sets = ~kFastBf16Dots) {
+    return choose(linear_layer(format), {.instruction_sets = sets}, mode).plan.summary;
   };
   EXPECT_EQ(summary(Format::nvfp4, ActivationMode::int8), "2 panels, int8 activations");
   EXPECT_EQ(summary(Format::nvfp4, ActivationMode::full), "2 panels, f32 activations");
   EXPECT_EQ(summary(Format::fp8, ActivationMode::int8),
             "2 panels, f32 activations (the weights are not integers)");
+  EXPECT_EQ(summary(Format::fp8, ActivationMode::full, ~0U), "2 panels, f32 activations");
+  EXPECT_EQ(summary(Format::fp8, ActivationMode::int8, ~0U),
+            text("2 panels, {} activations (the weights are not integers)",
+                 kInstructionSets[0].bf16_dots ? "bf16" : "f32"));
 }
 
 TEST(CpuBackend, TakesTheThreadCountThatItIsGiven) {

@@ -12,7 +12,6 @@
 #include "backends/cpu/team.h"
 #include "core/error.h"
 #include "formats/quantize.h"
-#include "formats/scalars.h"
 
 namespace nybble::cpu {
 namespace {
@@ -22,8 +21,9 @@ namespace {
 constexpr int64_t kWantedTasks = 128;
 constexpr int64_t kMinPartPages = 4;
 constexpr int64_t kTasksPerThread = 4;
-// A sine and a cosine cost as much as this many cheap operations.
+// In cheap operations: a sine and a cosine, and an element on its way into the cache.
 constexpr int64_t kTurnCost = 32;
+constexpr int64_t kPrepareCost = 32;
 
 // Consecutive queries of one sequence, the same for every key head.
 struct QueryTile {
@@ -69,8 +69,9 @@ class Step {
       a_.rotation.find_turns(position(row), weight(args_, AttentionOp::kFrequencies), turns(row));
     });
     const int64_t kv_heads = op_.kv_heads;
-    parallel_for(threads, a_.rows * kv_heads,
-                 [&](int64_t task) { prepare(task % kv_heads, task / kv_heads); });
+    // A head's rows share lines of the cache, so they go to one thread.
+    for_each_row(threads, kv_heads * a_.rows, kPrepareCost * (a_.head.group + 2) * a_.head.size,
+                 [&](int64_t task) { prepare(task / a_.rows, task % a_.rows); });
 
     const std::span<const QueryTile> tiles = cut_tiles();
     const int64_t count = std::ssize(tiles);
@@ -142,24 +143,7 @@ class Step {
     const int64_t slot = position(row) % kPageTokens;
     std::byte* part =
         cache(kv_head) + pages(sequence)[position(row) / kPageTokens] * op_.page_bytes();
-    if (op_.fp8_cache) {
-      store(key, value, slot, reinterpret_cast<uint8_t*>(part),
-            [](float x, float scale) { return encode_e4m3(x / scale); });
-    } else {
-      store(key, value, slot, reinterpret_cast<uint16_t*>(part),
-            [](float x, float /*scale*/) { return encode_bf16(x); });
-    }
-  }
-
-  template <class Code>
-  void store(const float* key, const float* value, int64_t slot, Code* part, auto encode) const {
-    const int64_t size = a_.head.size;
-    for (int64_t i = 0; i < size; ++i) {
-      part[i / 2 * 2 * kPageTokens + 2 * slot + i % 2] = encode(key[i], op_.key_scale);
-    }
-    if (value == nullptr) return;
-    Code* values = part + (kPageTokens + slot / 2 * 2) * size + slot % 2;
-    for (int64_t i = 0; i < size; ++i) values[2 * i] = encode(value[i], op_.value_scale);
+    a_.cores.routines->cache(a_.head, {key, value, slot, part});
   }
 
   std::span<const QueryTile> cut_tiles() const {
@@ -212,25 +196,15 @@ class Step {
     const int64_t size = a_.head.size;
     const float* sinks = weight(args_, AttentionOp::kSinks);
     for (int64_t index = tile.index; index < tile.index + tile.count; ++index) {
-      const float sink =
-          sinks == nullptr ? -INFINITY : sinks[kv_head * a_.head.group + index % a_.head.group];
-      float largest = sink;
-      for (int64_t part = 0; part < tile.parts; ++part) {
-        largest = std::max(largest, partial(part, kv_head, index)[a_.head.largest_index()]);
-      }
       float* y = result(kv_head, index);
-      std::fill_n(y, size, 0.0F);
-      float total = std::exp(sink - largest);
-      for (int64_t part = 0; part < tile.parts; ++part) {
-        const float* sums = partial(part, kv_head, index);
-        const float factor = std::exp(sums[a_.head.largest_index()] - largest);
-        total += factor * sums[a_.head.total_index()];
-#pragma omp simd
-        for (int64_t i = 0; i < size; ++i) y[i] += factor * sums[i];
-      }
-      total /= op_.value_scale;
-#pragma omp simd
-      for (int64_t i = 0; i < size; ++i) y[i] /= total;
+      a_.cores.routines->merge(
+          a_.head,
+          {.partials = partial(0, kv_head, index),
+           .parts = tile.parts,
+           .part_stride = partial(1, 0, 0) - partial(0, 0, 0),
+           .sink = sinks == nullptr ? -INFINITY
+                                    : sinks[kv_head * a_.head.group + index % a_.head.group],
+           .y = y});
       if (op_.rounds_output())
         fake_quantize_row(op_.output_format, std::span(y, size), op_.output_amax);
     }
@@ -246,7 +220,12 @@ class Step {
 PlanOrRejection plan_attention(const Problem& problem, const InstructionSet& set) {
   const auto op = problem.node.as<AttentionOp>();
   if (op.head_size % 2 != 0) return Rejection{text("the head size {} is odd", op.head_size)};
-  const HeadShape head{.op = op, .size = op.head_size, .group = op.heads / op.kv_heads};
+  const HeadShape head{.op = op,
+                       .size = op.head_size,
+                       .group = op.heads / op.kv_heads,
+                       .precision = op.head_size <= kMaxStagedHeadSize
+                                        ? float_precision(problem, set)
+                                        : Precision::f32};
   if (head.is_staged() && head.size > kMaxStagedHeadSize) {
     return Rejection{text("takes FP8 and latent heads of at most {}", kMaxStagedHeadSize)};
   }
@@ -267,8 +246,8 @@ PlanOrRejection plan_attention(const Problem& problem, const InstructionSet& set
   a.tiles = reserve<QueryTile>(plan, max_tiles);
   a.partials = reserve<float>(plan, a.max_parts * a.rows * op.heads * a.head.partial_stride());
   plan.set_parameters(a);
-  plan.summary =
-      text("tiles of {} queries, context in at most {} parts", kTileQueries, a.max_parts);
+  plan.summary = text("tiles of {} {} queries, context in at most {} parts", kTileQueries,
+                      name_of(head.precision), a.max_parts);
   // The context's length is known only at launch, so this counts the new rows alone.
   plan.microseconds = estimate_microseconds(problem, set, 2.0 * a.rows);
   return plan;

@@ -79,6 +79,13 @@ inline Cores cores_of(const Problem& problem, const InstructionSet& set) {
 double estimate_microseconds(const Problem& problem, const InstructionSet& set, double flops = 1,
                              double weight_bytes = 0);
 
+// What a product of floats rounds its inputs to: bf16 in the fastest mode, where that is faster.
+inline Precision float_precision(const Problem& problem, const InstructionSet& set) {
+  const bool is_faster = set.bf16_dots && (problem.device.instruction_sets & kFastBf16Dots) != 0;
+  return is_faster && problem.activations == ActivationMode::int8 ? Precision::bf16
+                                                                  : Precision::f32;
+}
+
 // An array in a kernel's workspace.
 template <class T>
 struct Scratch {

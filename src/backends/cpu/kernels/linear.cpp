@@ -19,7 +19,7 @@ struct Linear {
 
 Plan plan_linear(const Problem& problem, const InstructionSet& set) {
   Plan plan;
-  const Projection projection = plan_projection(problem, LinearOp::kUp, LinearOp::kGate,
+  const Projection projection = plan_projection(problem, set, LinearOp::kUp, LinearOp::kGate,
                                                 problem.node.as<LinearOp>().activation, plan);
   const int64_t tokens = problem.outputs[0].rows();
   const int64_t staged_bytes = std::min(tokens, kPassTokens) * projection.staged_row_bytes();

@@ -117,8 +117,8 @@ Plan plan_moe(const Problem& problem, const InstructionSet& set) {
   const auto op = problem.node.as<MoeOp>();
   Moe moe{.cores = cores_of(problem, set),
           .op = op,
-          .up = plan_projection(problem, MoeOp::kUp, MoeOp::kGate, op.activation, plan),
-          .down = plan_projection(problem, MoeOp::kDown, kAbsent, Activation::none, plan),
+          .up = plan_projection(problem, set, MoeOp::kUp, MoeOp::kGate, op.activation, plan),
+          .down = plan_projection(problem, set, MoeOp::kDown, kAbsent, Activation::none, plan),
           .tokens = problem.outputs[0].rows(),
           .experts = problem.inputs[MoeOp::kRouterLogits].columns(),
           .held_experts = problem.weights[MoeOp::kUp]->matrices};

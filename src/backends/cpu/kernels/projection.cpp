@@ -46,21 +46,24 @@ Tile* append_tiles(Tile* tiles, int64_t matrix, int64_t first_row, int64_t rows)
   return tiles;
 }
 
-Projection plan_projection(const Problem& problem, int slot, int gate_slot, Activation activation,
-                           Plan& plan) {
+Projection plan_projection(const Problem& problem, const InstructionSet& set, int slot,
+                           int gate_slot, Activation activation, Plan& plan) {
   const Weight& matrix = *problem.weights[slot];
   const bool wants_int8 = problem.activations == ActivationMode::int8;
+  const Element element = matrix.encoding.element;
+  Precision inputs = has_bf16_dot(element) ? float_precision(problem, set) : Precision::f32;
+  if (wants_int8 && has_integer_dot(element)) inputs = Precision::int8;
   const Projection projection{
       .panel = PanelShape(matrix.encoding, matrix.columns),
       .outputs = matrix.rows,
       .gated = gate_slot != kAbsent && problem.weights[gate_slot] != nullptr,
       .activation = activation,
-      .int8_inputs = wants_int8 && has_integer_dot(matrix.encoding.element)};
+      .inputs = inputs};
   plan.weights.push_back({slot, &panel_layout(), projection.gated ? gate_slot : kAbsent});
   plan.summary +=
       text("{}{} panels, {} activations{}", plan.summary.empty() ? "" : "; then ",
-           projection.panels(), projection.int8_inputs ? "int8" : "f32",
-           wants_int8 && !projection.int8_inputs ? " (the weights are not integers)" : "");
+           projection.panels(), name_of(inputs),
+           wants_int8 && inputs != Precision::int8 ? " (the weights are not integers)" : "");
   return projection;
 }
 
@@ -68,11 +71,11 @@ double packed_bytes(const Projection& projection) {
   return static_cast<double>(projection.panels() * projection.panel.bytes);
 }
 
-// An integer product counts for a third of a float one.
+// A product of narrower inputs counts for less.
 double flops_per_row(const Projection& projection) {
   const auto weights =
       static_cast<double>(projection.panels() * kPanelRows * projection.panel.columns);
-  return 2 * weights / (projection.int8_inputs ? 3 : 1);
+  return 2 * weights / word_columns(projection.inputs);
 }
 
 void project(const Cores& cores, const Projection& projection, std::span<const Tile> tiles,

@@ -23,8 +23,8 @@ struct Tile {
 Tile* append_tiles(Tile* tiles, int64_t matrix, int64_t first_row, int64_t rows);
 
 // Asks `plan` for the weights' layout, and adds the product to its summary.
-Projection plan_projection(const Problem& problem, int slot, int gate_slot, Activation activation,
-                           Plan& plan);
+Projection plan_projection(const Problem& problem, const InstructionSet& set, int slot,
+                           int gate_slot, Activation activation, Plan& plan);
 
 // For one matrix, and for one row through it.
 double packed_bytes(const Projection& projection);

@@ -16,6 +16,7 @@ HWY_INLINE Floats times_sigmoid(Floats x, Floats of) {
 HWY_INLINE Floats normal_cdf(Floats x) {
   const Floats t = splat(1) / hn::MulAdd(hn::Abs(x), splat(0.2316419F), splat(1));
   Floats series = splat(1.330274429F);
+  NYBBLE_UNROLL
   for (const float term : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
     series = hn::MulAdd(series, t, splat(term));
   }

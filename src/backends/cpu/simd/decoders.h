@@ -4,6 +4,9 @@
 // floats, and those with integer dot products also give unsigned bytes, which exceed the code by
 // code_bias(). Powers of two that are cheaper to leave out are applied once, by the epilogue.
 
+#include <array>
+#include <bit>
+
 #include "backends/cpu/layout.h"
 #include "backends/cpu/simd/vectors.h"
 
@@ -95,6 +98,50 @@ HWY_INLINE Floats load_column(const std::byte* codes, int64_t column, int64_t ro
     const Ints quad = hn::BitCast(kI32, load_quad<kElement>(codes, column / 4, row));
     const Ints code = hn::ShiftRightSame(quad, column % 4 * 8) & hn::Set(kI32, 0xFF);
     return hn::ConvertTo(kF32, code) - (zero_points + splat(code_bias(kElement)));
+  }
+}
+
+// The high or the low byte of each unsigned e4m3 code as a bf16, kE4M3Factor too small.
+constexpr std::array<uint8_t, 128> e4m3_table(int shift) {
+  std::array<uint8_t, 128> table{};
+  for (int code = 0; code < 128; ++code) {
+    const int steps = code < 8 ? code : (8 + code % 8) << (code / 8 - 1);
+    table[code] = std::bit_cast<uint32_t>(static_cast<float>(steps) / 512 / kE4M3Factor) >> shift;
+  }
+  return table;
+}
+
+// Orders the codes of two columns so that interleaving gives the pairs of 16 rows from the lower
+// half of every 16 bytes, and the pairs of the other rows from the upper half.
+constexpr std::array<uint8_t, 2 * kPanelRows> pair_order() {
+  std::array<uint8_t, 2 * kPanelRows> order{};
+  for (int i = 0; i < 2 * kPanelRows; ++i) {
+    order[i] = i % 2 * kPanelRows + i / 8 % 2 * 16 + i / 16 * 4 + i / 2 % 4;
+  }
+  return order;
+}
+
+// Columns 2 * pair and the next, as bf16. For vectors of 64 bytes.
+template <Element kElement>
+HWY_INLINE Floats load_pair(const std::byte* codes, int64_t pair, int64_t row) {
+  if constexpr (kElement == Element::bf16) {
+    return load_narrow<float>(unit_at<kElement>(codes, pair, row));
+  } else {
+    static constexpr auto kOrder = pair_order();
+    static constexpr std::array kTables{e4m3_table(16), e4m3_table(24)};
+    const auto load = [](const void* from)
+                          HWY_ATTR { return hn::LoadU(kU8, static_cast<const uint8_t*>(from)); };
+    // The instructions ignore an index's high bits.
+    using Indices = decltype(hn::IndicesFromVec(kU8, load(codes)));
+    const Bytes both = hn::TableLookupLanes(load(unit_at<kElement>(codes, 2 * pair, 0)),
+                                            Indices{load(kOrder.data()).raw});
+    const auto look_up = [&](const auto& table) HWY_ATTR {
+      return hn::TwoTablesLookupLanes(load(&table[0]), load(&table[64]), Indices{both.raw});
+    };
+    const Bytes low = look_up(kTables[0]);
+    const Bytes high = hn::OrAnd(look_up(kTables[1]), both, hn::Set(kU8, 0x80));
+    return hn::BitCast(
+        kF32, row == 0 ? hn::InterleaveLower(kU8, low, high) : hn::InterleaveUpper(kU8, low, high));
   }
 }
 

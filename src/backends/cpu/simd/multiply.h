@@ -2,6 +2,8 @@
 
 // The main loop, a tile of staged rows times a panel, and its epilogue.
 
+#include <type_traits>
+
 #include "backends/cpu/simd/activation.h"
 #include "backends/cpu/simd/decoders.h"
 #include "backends/cpu/simd/products.h"
@@ -13,38 +15,40 @@ namespace nybble::cpu::NYBBLE_SET {
 constexpr int64_t kPrefetchBytes = 8192;
 constexpr int64_t kMaxHeaderBytes = kPanelRows * (sizeof(float) + sizeof(int8_t));
 
-using FloatBlock = std::array<float, kBlockColumns>;
-
 // One block of a panel.
-template <Element kElement, int64_t kGroups>
+template <Element kElement, Scaling kScaling, Precision kPrecision>
 struct Block {
   static constexpr int64_t kBytes = block_bytes(kElement);
+  static constexpr int64_t kGroups = groups_of(kScaling);
   static constexpr int64_t kStrips = kPanelRows / kStripLanes;
+  static constexpr int64_t kSteps = kBlockColumns / word_columns(kPrecision) / kStepWords;
 
   const PanelShape& shape;
   const std::byte* header;
   const std::byte* codes;
 
   HWY_INLINE Floats scales(int64_t group, int64_t row) const {
+    if (kScaling == Scaling::none) return splat(1);
     return load_scales(kGroups == 2 ? ScaleType::e4m3 : shape.encoding.scale, header,
                        group * kPanelRows + row);
   }
 
   HWY_INLINE Floats zero_points(int64_t row) const {
-    return is_integer(kElement) ? load_zero_points(shape, header, row) : splat(0);
+    return kScaling == Scaling::zero_points ? load_zero_points(shape, header, row) : splat(0);
   }
 
   HWY_INLINE void multiply(const Int8Block* x, int64_t rows, float* sums) const {
+    const Bytes excess = hn::Set(kU8, code_bias(kElement) - dot_bias(kElement));
     NYBBLE_UNROLL
     for (int64_t first = 0; first < kPanelRows; first += kStripLanes) {
       prefetch<kBytes / kStrips>(codes, kPrefetchBytes + kBytes / kPanelRows * first);
-      IntegerStrip<kElement, kGroups> strip;
+      IntegerStrip<kElement, kScaling> strip;
       NYBBLE_UNROLL
       for (int64_t v = 0; v < kStripVectors; ++v) {
         const int64_t row = first + v * kLanes;
         NYBBLE_UNROLL
         for (int64_t quad = 0; quad < kBlockColumns / 4; ++quad) {
-          strip.quads[v][quad] = load_quad<kElement>(codes, quad, row);
+          strip.quads[v][quad] = load_quad<kElement>(codes, quad, row) - excess;
         }
         NYBBLE_UNROLL
         for (int64_t group = 0; group < kGroups; ++group)
@@ -55,73 +59,100 @@ struct Block {
     }
   }
 
-  HWY_INLINE void multiply(const FloatBlock* x, int64_t rows, float* sums) const {
-    constexpr int64_t kSteps = kBlockColumns / kStepColumns;
+  HWY_INLINE void multiply(const StepWords* x, int64_t rows, float* sums) const {
     constexpr int64_t kStepBytes = kBytes / kSteps;
     for (int64_t step = 0; step < kSteps; ++step) {
       const std::byte* step_codes = codes + step * kStepBytes;
-      const float* inputs = reinterpret_cast<const float*>(x) + step * rows * kStepColumns;
-      prefetch<kStepBytes>(step_codes, kPrefetchBytes);
       NYBBLE_UNROLL
       for (int64_t first = 0; first < kPanelRows; first += kStripLanes) {
-        FloatStrip<kStepColumns> strip;
+        prefetch<kStepBytes / kStrips>(step_codes,
+                                       kPrefetchBytes + kStepBytes / kPanelRows * first);
+        FloatStrip<kPrecision, kScaling> strip;
         NYBBLE_UNROLL
         for (int64_t v = 0; v < kStripVectors; ++v) {
           const int64_t row = first + v * kLanes;
           const Floats zero = zero_points(row);
           NYBBLE_UNROLL
-          for (int64_t column = 0; column < kStepColumns; ++column) {
-            strip.weights[v][column] = load_column<kElement>(step_codes, column, row, zero);
+          for (int64_t word = 0; word < kStepWords; ++word) {
+            if constexpr (kPrecision == Precision::bf16) {
+              strip.weights[v][word] = load_pair<kElement>(step_codes, word, row);
+            } else {
+              strip.weights[v][word] = load_column<kElement>(step_codes, word, row, zero);
+            }
           }
           strip.scales[v] = scales(step * kGroups / kSteps, row);
         }
-        strip.accumulate(inputs, kStepColumns, rows, sums + first, kPanelRows);
+        strip.accumulate(x + step * rows, rows, sums + first);
       }
     }
   }
 };
 
-// sums [rows][kPanelRows] += tile . panel. `Input` is one block of one staged row.
-template <Element kElement, int64_t kGroups, class Input>
+// sums [rows][kPanelRows] += tile . panel
+template <Element kElement, Scaling kScaling, Precision kPrecision>
 HWY_INLINE void multiply_blocks(const PanelShape shape, const PanelTask& task, int64_t rows,
                                 float* HWY_RESTRICT sums) {
+  using Input = std::conditional_t<kPrecision == Precision::int8, Int8Block, StepWords>;
+  using ThisBlock = Block<kElement, kScaling, kPrecision>;
+  constexpr bool kTwoGroups = kScaling == Scaling::two_groups;
   const auto* x = reinterpret_cast<const Input*>(task.tile);
   const std::byte* next = task.panel;
   for (int64_t left = shape.blocks; left > 0; left -= shape.span_blocks) {
     const std::byte* header = next;
-    prefetch<kGroups == 2 ? kCacheLineBytes : kMaxHeaderBytes>(header, kPrefetchBytes);
+    prefetch<kElement == Element::e2m1 ? kCacheLineBytes : kMaxHeaderBytes>(header, kPrefetchBytes);
     next += shape.header_bytes;
-    for (int64_t block = kGroups == 2 ? 1 : std::min(left, shape.span_blocks); block > 0; --block) {
-      Block<kElement, kGroups>{shape, header, next}.multiply(x, rows, sums);
-      next += block_bytes(kElement);
-      x += rows;
+    for (int64_t block = kTwoGroups ? 1 : std::min(left, shape.span_blocks); block > 0; --block) {
+      ThisBlock{shape, header, next}.multiply(x, rows, sums);
+      next += ThisBlock::kBytes;
+      x += rows * ThisBlock::kSteps;
     }
   }
 }
 
 // With the count known to be one, the loops over rows vanish and the sums stay in registers.
-template <Element kElement, int64_t kGroups, class Input>
+template <Element kElement, Scaling kScaling, Precision kPrecision>
 HWY_NOINLINE void multiply_rows(const PanelShape& shape, const PanelTask& task, float* sums) {
   if (task.tile_rows == 1) {
-    multiply_blocks<kElement, kGroups, Input>(shape, task, 1, sums);
+    multiply_blocks<kElement, kScaling, kPrecision>(shape, task, 1, sums);
   } else {
-    multiply_blocks<kElement, kGroups, Input>(shape, task, task.tile_rows, sums);
+    multiply_blocks<kElement, kScaling, kPrecision>(shape, task, task.tile_rows, sums);
   }
 }
 
-template <Element kElement, int64_t kGroups = 1>
-void multiply_panel(const Projection& projection, const PanelTask& task, float* sums) {
-  if constexpr (kElement == Element::e2m1 && kGroups == 1) {
-    if (projection.panel.span_groups == 2) {
-      return multiply_panel<kElement, 2>(projection, task, sums);
+// Common encodings get the least scaling that they need, and the rest share a loop that does more.
+template <Element kElement, Precision kPrecision>
+auto choose_loop(const PanelShape& shape) {
+  using enum Scaling;
+  if constexpr (bits_per_code(kElement) > 8) {
+    return multiply_rows<kElement, none, kPrecision>;
+  } else if constexpr (kElement == Element::e4m3) {
+    return multiply_rows<kElement, one_group, kPrecision>;
+  } else if constexpr (kElement == Element::e2m1) {
+    return shape.span_groups == 2 ? multiply_rows<kElement, two_groups, kPrecision>
+                                  : multiply_rows<kElement, one_group, kPrecision>;
+  } else {
+    if constexpr (kPrecision == Precision::int8) {
+      constexpr Scaling kCommon = kElement == Element::int8 ? none : one_group;
+      if (!shape.encoding.zero_points && (kCommon != none || shape.span_groups == 0)) {
+        return multiply_rows<kElement, kCommon, kPrecision>;
+      }
     }
+    return multiply_rows<kElement, zero_points, kPrecision>;
   }
+}
+
+template <Element kElement>
+auto choose_loop(const Projection& projection) {
   if constexpr (has_integer_dot(kElement)) {
-    if (projection.int8_inputs) {
-      return multiply_rows<kElement, kGroups, Int8Block>(projection.panel, task, sums);
+    if (projection.inputs == Precision::int8) {
+      return choose_loop<kElement, Precision::int8>(projection.panel);
+    }
+  } else if constexpr (kBf16Dots && has_bf16_dot(kElement)) {
+    if (projection.inputs == Precision::bf16) {
+      return choose_loop<kElement, Precision::bf16>(projection.panel);
     }
   }
-  multiply_rows<kElement, kGroups, FloatBlock>(projection.panel, task, sums);
+  return choose_loop<kElement, Precision::f32>(projection.panel);
 }
 
 // Turns a vector of sums into a linear layer's outputs.
@@ -158,8 +189,9 @@ inline void finish(const Projection& projection, const PanelTask& task, const fl
 inline void multiply(const Projection& projection, const PanelTask& task) {
   alignas(kCacheLineBytes) float sums[kTileRows * kPanelRows];
   std::fill_n(sums, task.tile_rows * kPanelRows, 0.0F);
-  with_element(projection.panel.encoding.element,
-               [&]<Element kElement>() { multiply_panel<kElement>(projection, task, sums); });
+  with_element(projection.panel.encoding.element, [&]<Element kElement>() {
+    choose_loop<kElement>(projection)(projection.panel, task, sums);
+  });
   finish(projection, task, sums);
 }
 

@@ -1,57 +1,69 @@
 #pragma once
 
-// The two multiplications that every product is built from. Weights are expanded once, into
+// The multiplications that every projection is built from. Weights are expanded once, into
 // registers, and any number of input rows pass by them, each adding to its sums in the first-level
 // cache. So one loop serves decode and prefill, and a row's bits do not depend on the other rows.
 
 #include <cstring>
 
 #include "backends/cpu/routines.h"
-#include "backends/cpu/simd/vectors.h"
+#include "backends/cpu/simd/decoders.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::NYBBLE_SET {
 
 // A strip is the outputs handled together. Eight vectors of weights for each of its vectors fill
 // half of the registers.
-constexpr int64_t kStripVectors = HWY_ARCH_X86 && kLanes < 16 ? 1 : 2;
+constexpr int64_t kStripVectors = kRegisters / 16;
 constexpr int64_t kStripLanes = kStripVectors * kLanes;
-constexpr int64_t kStepColumns = 8;
+constexpr int64_t kStepWords = 8;
 
-template <int64_t kColumns>
+// What a block's products meet before they are summed. Each kind costs an operation more.
+enum class Scaling : uint8_t { none, one_group, two_groups, zero_points };
+
+constexpr int64_t groups_of(Scaling scaling) { return scaling == Scaling::two_groups ? 2 : 1; }
+
+// One step of one staged row.
+using StepWords = std::array<float, kStepWords>;
+
+template <Precision kPrecision, Scaling kScaling>
 struct FloatStrip {
-  Floats weights[kStripVectors][kColumns];
+  Floats weights[kStripVectors][kStepWords];
   Floats scales[kStripVectors];
 
   // sums[row] += scales * (weights . x[row])
-  HWY_INLINE void accumulate(const float* x, int64_t x_stride, int64_t rows, float* sums,
-                             int64_t sums_stride) const {
-    for (; rows > 0; --rows, x += x_stride, sums += sums_stride) {
+  HWY_INLINE void accumulate(const StepWords* x, int64_t rows, float* sums) const {
+    for (; rows > 0; --rows, ++x, sums += kPanelRows) {
       Floats dots[kStripVectors];
       NYBBLE_UNROLL
-      for (int64_t column = 0; column < kColumns; ++column) {
-        const Floats input = splat(x[column]);
+      for (int64_t word = 0; word < kStepWords; ++word) {
+        const Floats input = splat((*x)[word]);
         NYBBLE_UNROLL
         for (int64_t v = 0; v < kStripVectors; ++v) {
           dots[v] =
-              column == 0 ? weights[v][0] * input : hn::MulAdd(weights[v][column], input, dots[v]);
+              multiply_add<kPrecision>(weights[v][word], input, word == 0 ? splat(0) : dots[v]);
         }
       }
       NYBBLE_UNROLL
       for (int64_t v = 0; v < kStripVectors; ++v) {
-        float* sum = sums + v * kLanes;
-        hn::Store(hn::MulAdd(dots[v], scales[v], hn::Load(kF32, sum)), kF32, sum);
+        const Floats sum = hn::Load(kF32, sums + v * kLanes);
+        hn::Store(kScaling == Scaling::none ? dots[v] + sum : hn::MulAdd(dots[v], scales[v], sum),
+                  kF32, sums + v * kLanes);
       }
     }
   }
 };
 
+// Without VNNI, x86 is fastest with 16-bit sums.
+constexpr bool kShortSums = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL;
+
+// By how much a weight exceeds its code as it is multiplied. x86 takes one operand unsigned, and
+// Arm takes both signed.
+constexpr int32_t dot_bias(Element element) { return HWY_ARCH_X86 ? code_bias(element) : 0; }
+
 // Adds the products of 16 columns to `sum`.
 template <Element kElement>
 HWY_INLINE Ints dot_16(const Bytes* quads, const int8_t* x, Ints sum) {
-  // Without VNNI, x86 is fastest with 16-bit sums. A byte would overflow them, so it goes in
-  // halves.
-  constexpr bool kShortSums = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL;
   auto low = hn::Zero(kI16);
   auto high = hn::Zero(kI16);
   NYBBLE_UNROLL
@@ -59,9 +71,11 @@ HWY_INLINE Ints dot_16(const Bytes* quads, const int8_t* x, Ints sum) {
     int32_t word = 0;
     std::memcpy(&word, x + 4 * quad, sizeof word);
     const auto inputs = hn::BitCast(kI8, hn::Set(kI32, word));
-    if constexpr (!kShortSums) {
+    if constexpr (dot_bias(kElement) == 0) {
+      sum = hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kI8, quads[quad]), inputs, sum);
+    } else if constexpr (!kShortSums) {
       sum = hn::SumOfMulQuadAccumulate(kI32, quads[quad], inputs, sum);
-    } else if constexpr (kElement == Element::int8) {
+    } else if constexpr (kElement == Element::int8) {  // A whole byte would overflow.
       low += hn::SatWidenMulPairwiseAdd(kI16, quads[quad] & hn::Set(kU8, 0xF), inputs);
       high += hn::SatWidenMulPairwiseAdd(kI16, hn::ShiftRight<4>(quads[quad]), inputs);
     } else {
@@ -75,9 +89,11 @@ HWY_INLINE Ints dot_16(const Bytes* quads, const int8_t* x, Ints sum) {
   return sum;
 }
 
-// A whole block, which has kGroups scales.
-template <Element kElement, int64_t kGroups>
+// A whole block.
+template <Element kElement, Scaling kScaling>
 struct IntegerStrip {
+  static constexpr int64_t kGroups = groups_of(kScaling);
+
   Bytes quads[kStripVectors][kBlockColumns / 4];
   Floats scales[kStripVectors][kGroups];
   Floats zero_points[kStripVectors];
@@ -101,9 +117,10 @@ struct IntegerStrip {
     const Ints second = dot_16<kElement>(quads[v] + 4, x.codes.data() + 16,
                                          kGroups == 2 ? hn::Set(kI32, x.corrections[1]) : first);
     Floats last = hn::ConvertTo(kF32, second);
-    if constexpr (is_integer(kElement))
+    if (kScaling == Scaling::zero_points) {
       last = hn::NegMulAdd(zero_points[v], splat(x.code_sum), last);
-    last *= scales[v][kGroups - 1];
+    }
+    if (kScaling != Scaling::none) last *= scales[v][kGroups - 1];
     return kGroups == 2 ? hn::MulAdd(hn::ConvertTo(kF32, first), scales[v][0], last) : last;
   }
 };

@@ -4,6 +4,7 @@
 // lanes.
 
 #include <array>
+#include <utility>
 
 #include "backends/cpu/routines.h"
 #include "backends/cpu/simd/activation.h"
@@ -33,47 +34,65 @@ inline void convolve(const ConvolveTask& task) {
   }
 }
 
+// The state's rows go kRows at a time, each with sums of its own, so that no sum waits for itself.
+template <int64_t kRows>
 HWY_INLINE void advance_strip(const AdvanceTask& task, int64_t width) {
   constexpr int64_t kVectors = kStripValues / kLanes;
-  const auto load = [&](const float* row, int64_t i)
-                        HWY_ATTR { return load_some(row + i * kLanes, width - i * kLanes); };
-  const auto store = [&](Floats x, float* row, int64_t i) HWY_ATTR {
-    if (i * kLanes < width) store_some(x, row + i * kLanes, width - i * kLanes);
+  const auto load = [&](const float* row, int64_t v)
+                        HWY_ATTR { return load_some(row + v * kLanes, width - v * kLanes); };
+  const auto store = [&](Floats x, float* row, int64_t v) HWY_ATTR {
+    if (v * kLanes < width) store_some(x, row + v * kLanes, width - v * kLanes);
   };
+  Floats sums[kRows * kVectors];
+  const auto take_sum = [&](int64_t v) HWY_ATTR {
+    Floats total = splat(0);
+    NYBBLE_UNROLL
+    for (int64_t i = 0; i < kRows; ++i) total += std::exchange(sums[i * kVectors + v], splat(0));
+    return total;
+  };
+  NYBBLE_UNROLL
+  for (Floats& sum : sums) sum = splat(0);
+
+  for (int64_t first = 0; first < task.key_size && task.delta; first += kRows) {
+    NYBBLE_UNROLL
+    for (int64_t i = 0; i < kRows * kVectors; ++i) {
+      const int64_t j = first + i / kVectors;
+      sums[i] = hn::MulAdd(load(task.from + j * width, i % kVectors), splat(task.key[j]), sums[i]);
+    }
+  }
   const Floats decay = splat(task.decay);
   Floats changes[kVectors];
-  Floats sums[kVectors];
-  std::fill_n(sums, kVectors, splat(0));
-  for (int64_t j = 0; j < task.key_size && task.delta; ++j) {
+  NYBBLE_UNROLL
+  for (int64_t v = 0; v < kVectors; ++v) {
+    const Floats value = load(task.value, v);
+    changes[v] = splat(task.strength) * hn::NegMulAdd(decay, take_sum(v), value);
+    sums[v] = splat(task.skip) * value;
+  }
+  for (int64_t first = 0; first < task.key_size; first += kRows) {
     NYBBLE_UNROLL
-    for (int64_t i = 0; i < kVectors; ++i) {
-      sums[i] = hn::MulAdd(load(task.from + j * width, i), splat(task.key[j]), sums[i]);
+    for (int64_t i = 0; i < kRows; ++i) {
+      const int64_t j = first + i;
+      const Floats key = splat(task.key[j]);
+      const Floats query = splat(task.query[j]);
+      NYBBLE_UNROLL
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const Floats state = hn::MulAdd(changes[v], key, decay * load(task.from + j * width, v));
+        store(state, task.to + j * width, v);
+        sums[i * kVectors + v] = hn::MulAdd(state, query, sums[i * kVectors + v]);
+      }
     }
   }
   NYBBLE_UNROLL
-  for (int64_t i = 0; i < kVectors; ++i) {
-    const Floats value = load(task.value, i);
-    changes[i] = splat(task.strength) * hn::NegMulAdd(decay, sums[i], value);
-    sums[i] = splat(task.skip) * value;
-  }
-  for (int64_t j = 0; j < task.key_size; ++j) {
-    const Floats key = splat(task.key[j]);
-    const Floats query = splat(task.query[j]);
-    NYBBLE_UNROLL
-    for (int64_t i = 0; i < kVectors; ++i) {
-      const Floats state = hn::MulAdd(changes[i], key, decay * load(task.from + j * width, i));
-      store(state, task.to + j * width, i);
-      sums[i] = hn::MulAdd(state, query, sums[i]);
-    }
-  }
-  NYBBLE_UNROLL
-  for (int64_t i = 0; i < kVectors; ++i) store(sums[i], task.y, i);
+  for (int64_t v = 0; v < kVectors; ++v) store(take_sum(v), task.y, v);
 }
 
 inline void advance(const AdvanceTask& given) {
-  const AdvanceTask task = given;  // Stores to the state cannot alias a copy.
-  if (task.width == kStripValues) return advance_strip(task, kStripValues);
-  advance_strip(task, task.width);
+  const AdvanceTask task = given;        // Stores to the state cannot alias a copy.
+  constexpr int64_t kRows = kLanes / 4;  // Eight sums in all.
+  if (task.width == kStripValues && task.key_size % kRows == 0) {
+    return advance_strip<kRows>(task, kStripValues);
+  }
+  advance_strip<1>(task, task.width);
 }
 
 }  // namespace nybble::cpu::NYBBLE_SET

@@ -4,6 +4,7 @@
 #include "backends/cpu/simd/attend.h"
 #include "backends/cpu/simd/dense.h"
 #include "backends/cpu/simd/multiply.h"
+#include "backends/cpu/simd/pages.h"
 #include "backends/cpu/simd/recur.h"
 #include "backends/cpu/simd/rows.h"
 #include "backends/cpu/simd/stage.h"
@@ -32,7 +33,9 @@ uint32_t checksum(const std::byte* memory, int64_t bytes, int64_t streams) {
 constinit const Routines kRoutines{
     .stage = stage,
     .multiply = multiply,
+    .cache = cache_token,
     .attend = attend,
+    .merge = merge,
     .convolve = convolve,
     .advance = advance,
     .rms_norm = rms_norm,

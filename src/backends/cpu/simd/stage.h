@@ -1,7 +1,7 @@
 #pragma once
 
-// Brings input rows into the order in which the main loop reads them: floats as
-// [step][row][kStepColumns], or Int8Blocks as [block][row].
+// Brings input rows into the order in which the main loop reads them: words as
+// [step][row][kStepWords], or Int8Blocks as [block][row].
 
 #include "backends/cpu/simd/decoders.h"
 #include "backends/cpu/simd/products.h"
@@ -29,11 +29,27 @@ HWY_INLINE void quantize_block(const float* x, const PanelShape& shape, Int8Bloc
   }
   const int64_t first = hn::ReduceSum(kI32, halves[0]);
   const int64_t second = hn::ReduceSum(kI32, halves[1]);
-  const int32_t bias = code_bias(shape.encoding.element);
+  const int32_t bias = dot_bias(shape.encoding.element);
   block.corrections[0] = -bias * (shape.span_groups == 2 ? first : first + second);
   block.corrections[1] = -bias * second;
   block.scale = amax / 127;
   block.code_sum = static_cast<float>(first + second);
+}
+
+template <Precision kPrecision>
+HWY_INLINE void stage_words(const float* x, const StageTask& task, int64_t block) {
+  constexpr int64_t kSteps = kBlockColumns / word_columns(kPrecision) / kStepWords;
+  auto* steps =
+      reinterpret_cast<StepWords*>(task.tile) + block * kSteps * task.tile_rows + task.row;
+  NYBBLE_UNROLL
+  for (int64_t step = 0; step < kSteps; ++step) {
+    float* words = steps[step * task.tile_rows].data();
+    if constexpr (kPrecision == Precision::f32) {
+      std::memcpy(words, x + step * kStepWords, sizeof(StepWords));
+    } else if constexpr (kBf16Dots) {
+      store_words<kPrecision>(hn::LoadU(kF32, x + step * kLanes), words, 0);
+    }
+  }
 }
 
 inline void stage(const Projection& projection, const StageTask& task) {
@@ -45,15 +61,13 @@ inline void stage(const Projection& projection, const StageTask& task) {
       for (int64_t i = 0; i < kBlockColumns; ++i) padded[i] = i < count ? task.factor * x[i] : 0;
       x = padded;
     }
-    if (projection.int8_inputs) {
+    if (projection.inputs == Precision::int8) {
       auto* blocks = reinterpret_cast<Int8Block*>(task.tile);
       quantize_block(x, projection.panel, blocks[block * task.tile_rows + task.row]);
-      continue;
-    }
-    float* staged = reinterpret_cast<float*>(task.tile) + block * kBlockColumns * task.tile_rows;
-    for (int64_t column = 0; column < kBlockColumns; column += kStepColumns) {
-      std::memcpy(staged + column * task.tile_rows + task.row * kStepColumns, x + column,
-                  kStepColumns * sizeof(float));
+    } else if (projection.inputs == Precision::bf16) {
+      stage_words<Precision::bf16>(x, task, block);
+    } else {
+      stage_words<Precision::f32>(x, task, block);
     }
   }
 }

@@ -3,12 +3,13 @@
 // Vector types and small helpers. This folder's code lives in a namespace per instruction set.
 
 #include <hwy/highway.h>
-// Needs highway.h first.
-#include <hwy/contrib/math/math-inl.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <numbers>
+
+#include "backends/cpu/routines.h"
 
 #ifndef NYBBLE_SET
 #define NYBBLE_SET baseline
@@ -26,6 +27,7 @@ constexpr hn::ScalableTag<float> kF32;
 constexpr hn::ScalableTag<int32_t> kI32;
 constexpr hn::ScalableTag<uint32_t> kU32;
 constexpr hn::ScalableTag<int16_t> kI16;
+constexpr hn::ScalableTag<hwy::bfloat16_t> kBf16;
 constexpr hn::ScalableTag<int8_t> kI8;
 constexpr hn::ScalableTag<uint8_t> kU8;
 
@@ -38,7 +40,10 @@ using Ints = hn::Vec<decltype(kI32)>;
 using Bytes = hn::Vec<decltype(kU8)>;
 
 constexpr int64_t kLanes = hn::MaxLanes(kF32);
+constexpr int64_t kRegisters = HWY_ARCH_X86 && kLanes < 16 ? 16 : 32;
 constexpr int64_t kCacheLineBytes = 64;
+// Whether the set holds bf16 dot products. A plan asks for them only if the processor has them too.
+constexpr bool kBf16Dots = HWY_TARGET == HWY_AVX3_ZEN4;
 
 HWY_INLINE Floats splat(float x) { return hn::Set(kF32, x); }
 
@@ -69,10 +74,45 @@ HWY_INLINE void prefetch(const void* base, int64_t offset_bytes = 0) {
   }
 }
 
+// sum + a . b, within each lane: a word holds one f32 or two bf16 values.
+template <Precision kPrecision>
+HWY_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  if constexpr (kPrecision == Precision::f32) {
+    return hn::MulAdd(a, b, sum);
+  } else {
+    Floats unused = sum;
+    return hn::ReorderWidenMulAccumulate(kF32, hn::BitCast(kBf16, a), hn::BitCast(kBf16, b), sum,
+                                         unused);
+  }
+}
+
+// Writes kLanes values, as f32 or as bf16, at column `column` of an array of words.
+template <Precision kPrecision>
+HWY_INLINE void store_words(Floats x, float* words, int64_t column) {
+  if constexpr (kPrecision == Precision::f32) {
+    hn::StoreU(x, kF32, words + column);
+  } else {
+    const auto bits = hn::BitCast(kNarrow<uint16_t>, hn::DemoteTo(kNarrow<hwy::bfloat16_t>, x));
+    hn::StoreU(bits, kNarrow<uint16_t>, reinterpret_cast<uint16_t*>(words) + column);
+  }
+}
+
 // Over the whole range, keeping NaN. Tiny results become zero, as subnormals are slow to multiply.
+// e^x = 2^n e^r, where |r| <= ln 2 / 2 and seven terms of the series are within 2e-7.
 HWY_INLINE Floats exponential(Floats x) {
-  const Floats result = hn::Exp(kF32, hn::Min(x, splat(100)));
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(hn::Lt(x, splat(-80)), result));
+  const Floats limit = splat(89);
+  x = hn::IfThenElse(hn::Gt(x, limit), limit, x);
+  // Adding this rounds to an integer, and leaves the exponent field of 2^n in the lowest bits.
+  const Floats rounder = splat(0x1.8p23F + 127);
+  const Floats shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), rounder);
+  const Floats r = hn::NegMulAdd(shifted - rounder, splat(std::numbers::ln2_v<float>), x);
+  Floats series = splat(1.0F / 720);
+  NYBBLE_UNROLL
+  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = hn::MulAdd(series, r, splat(term));
+  }
+  const Floats power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kU32, shifted)));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-80)), series * power);
 }
 
 }  // namespace nybble::cpu::NYBBLE_SET
