@@ -67,6 +67,12 @@ Threads = Annotated[
     int | None,
     typer.Option(help="CPU threads; by default all that may be used.", rich_help_panel=_PANEL),
 ]
+LlamaCppTypes = Annotated[
+    str,
+    typer.Option(
+        help="llama.cpp's types for the quantized weights, with commas: same, q4_0, q4_k, q8_0."
+    ),
+]
 RandomWeights = Annotated[
     bool,
     typer.Option(

@@ -13,6 +13,7 @@ import typer
 from nybble import _native, checks
 from nybble._native import Error
 from nybble.bench import plots, shapes
+from nybble.bench.llama_cpp_peer import LlamaCpp
 from nybble.bench.shapes import LayerShape
 from nybble.cli import arguments
 from nybble.cli.output import device_name, note, print_json, print_table, size
@@ -23,7 +24,7 @@ _Formats = Annotated[
 ]
 _Tokens = Annotated[str, typer.Option(help="Token counts, with commas.")]
 _Peers = Annotated[
-    bool, typer.Option(help="Also time PyTorch and humming-kernels, if they are installed.")
+    bool, typer.Option(help="Also time those of PyTorch, Humming and llama.cpp that are installed.")
 ]
 _Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Draw time against tokens: .png, .svg or .pdf.")
@@ -49,6 +50,7 @@ def bench_moe(
         ),
     ] = "uniform",
     peers: _Peers = True,
+    llama_cpp_types: arguments.LlamaCppTypes = "same",
     plot: _Plot = None,
     as_json: arguments.Json = False,
     device: arguments.Device = "auto",
@@ -75,7 +77,11 @@ def bench_moe(
         peers,
         plot,
         as_json,
-    ).measure({name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]}, formats)
+    ).measure(
+        {name: shapes.find_moe_shape(name) for name in names or ["qwen3-30b-a3b"]},
+        formats,
+        llama_cpp_types,
+    )
 
 
 def bench_linear(
@@ -130,7 +136,9 @@ class _Run:
     plot: Path | None
     as_json: bool
 
-    def measure(self, found: dict[str, LayerShape], formats: str) -> None:
+    def measure(
+        self, found: dict[str, LayerShape], formats: str, llama_cpp_types: str = "same"
+    ) -> None:
         # A timing cannot be interrupted from Python, and there is nothing to clean up.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         if self.plot is not None:
@@ -146,6 +154,8 @@ class _Run:
             ):
                 case = {"shape": name, **dataclasses.asdict(shape), "format": format}
                 cells = self._own_cells(shape, format, options, bandwidth)
+                if self.peers and shape.experts:
+                    LlamaCpp(llama_cpp_types, info, note).time_moe(shape, format, cells)
                 if self.peers and importlib.util.find_spec("torch"):
                     from nybble.bench.peers import time_peers
 

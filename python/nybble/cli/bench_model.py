@@ -8,7 +8,7 @@ import typer
 from nybble import _native
 from nybble.cli import arguments
 from nybble.cli.explain import LAYER_NUMBER
-from nybble.cli.output import counted, device_name, print_json, print_table, size
+from nybble.cli.output import counted, device_name, note, print_json, print_table, size
 
 
 def _count(help: str) -> Any:
@@ -29,10 +29,15 @@ def bench_model(
         bool,
         typer.Option("--one-rank", help="Of a split model, time rank 0 alone, with no exchange."),
     ] = False,
+    peers: Annotated[
+        bool, typer.Option(help="On the CPU, also time llama.cpp, if it is installed.")
+    ] = True,
+    llama_cpp_types: arguments.LlamaCppTypes = "same",
     as_json: arguments.Json = False,
     **options: Any,
 ) -> None:
     """Time a model's loading, prefill and decode."""
+    from nybble.bench.llama_cpp_peer import LlamaCpp
     from nybble.hub import find_model
     from nybble.options import ModelOptions
     from nybble.progress import progress_bar
@@ -45,10 +50,16 @@ def bench_model(
         report = _native.bench_model(
             str(folder), native, progress, context, batch, steps, temperature, profile
         )
+    report["peers"] = []
+    if peers:
+        LlamaCpp(llama_cpp_types, report["device"], note).time_model(folder, native, report)
     if as_json:
         print_json(report)
         return
     _print_report(report)
+    if report["peers"]:
+        print()
+        _print_peers(report["peers"])
     if profile:
         print()
         _print_profile(report["profile"])
@@ -81,6 +92,24 @@ def _print_report(report: dict[str, Any]) -> None:
         uniform = f"a layer; uniform routing gives {report['experts_touched_if_uniform']:.1f}"
         rows.append(["experts touched", f"{report['experts_touched']:.1f}", uniform])
     print_table(["", "", ""], rows)
+
+
+def _print_peers(peers: list[dict[str, Any]]) -> None:
+    print_table(
+        ["peer", ">weights", ">prefill tok/s", ">our speed-up", ">decode tok/s", ">our speed-up"],
+        (
+            [
+                peer["name"],
+                size(peer["weight_bytes"]),
+                f"{peer['prefill_tokens_per_second']:,.1f}",
+                f"{peer['prefill_speed_up']:.2f}x",
+                f"{peer['decode_tokens_per_second']:,.1f}",
+                f"{peer['decode_speed_up']:.2f}x",
+            ]
+            for peer in peers
+        ),
+    )
+    print(f"{peers[0]['build']}, on random weights and without sampling.")
 
 
 def _print_profile(ops: list[dict[str, Any]]) -> None:
