@@ -18,7 +18,7 @@ namespace {
 
 constexpr int64_t kMaxSetting = 1 << 24;
 constexpr int64_t kWarmUpSteps = 3;
-constexpr int64_t kCpuWarmUpContext = 8;
+constexpr int64_t kCpuWarmUpContext = 512;  // Touches the memory of a whole step.
 
 double now_seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();

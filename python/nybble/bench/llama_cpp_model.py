@@ -18,7 +18,7 @@ from nybble.bench import ggml
 from nybble.bench.gguf_model import RandomModel
 
 _STEP_TOKENS = 512  # llama.cpp's default.
-_WARM_UP_TOKENS = 8
+_WARM_UP_TOKENS = 512  # As in our own benchmark.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Session:
         self._vocabulary, self._work = vocabulary, work
         self._random = np.random.default_rng(0)
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = work.batch * (max(work.context, _WARM_UP_TOKENS) + work.steps)
+        settings.n_ctx = work.batch * (work.context + work.steps)
         settings.n_batch = settings.n_ubatch = max(_STEP_TOKENS, work.batch)
         settings.n_seq_max = work.batch
         settings.n_threads = settings.n_threads_batch = work.threads
@@ -112,8 +112,9 @@ class _Session:
     def measure(self) -> tuple[float, float]:
         """Tokens a second, in prefill and in decode."""
         work = self._work
-        self._prefill(_WARM_UP_TOKENS)
-        self._decode(_WARM_UP_TOKENS, 1)
+        warm_up = min(work.context, _WARM_UP_TOKENS)
+        self._prefill(warm_up)
+        self._decode(warm_up, 1)
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
         prefill = work.batch * work.context / self._prefill(work.context)
         decode = work.batch * work.steps / self._decode(work.context, work.steps)

@@ -56,6 +56,7 @@ struct Projection {
 // Copies some blocks of an input row into a tile, padded and in the main loop's order.
 struct StageTask {
   const float* x;
+  const float* next_x;  // Fetched meanwhile.
   float factor;
   int64_t first_block;
   int64_t end_block;

@@ -69,9 +69,8 @@ class Step {
       a_.rotation.find_turns(position(row), weight(args_, AttentionOp::kFrequencies), turns(row));
     });
     const int64_t kv_heads = op_.kv_heads;
-    // A head's rows share lines of the cache, so they go to one thread.
     for_each_row(threads, kv_heads * a_.rows, kPrepareCost * (a_.head.group + 2) * a_.head.size,
-                 [&](int64_t task) { prepare(task / a_.rows, task % a_.rows); });
+                 [&](int64_t task) { prepare(task % kv_heads, task / kv_heads); });
 
     const std::span<const QueryTile> tiles = cut_tiles();
     const int64_t count = std::ssize(tiles);

@@ -17,20 +17,23 @@ void stage_tiles(const Cores& cores, const Projection& projection, std::span<con
   const int64_t rows = tiles.back().first_row + tiles.back().rows;
   const int64_t parts = ceil_div(panel.blocks, kStageBlocks);
   const int threads = threads_for(cores.threads, rows * panel.columns);
+  const auto x = [&](int64_t row) {
+    return arrays.x + (arrays.x_rows == nullptr ? row : arrays.x_rows[row]) * panel.columns;
+  };
   parallel_for(threads, std::ssize(tiles) * parts, [&](int64_t task) {
     const Tile& tile = tiles[task / parts];
     const int64_t first_block = task % parts * kStageBlocks;
     for (int64_t i = 0; i < tile.rows; ++i) {
       const int64_t row = tile.first_row + i;
-      cores.routines->stage(
-          projection,
-          {.x = arrays.x + (arrays.x_rows == nullptr ? row : arrays.x_rows[row]) * panel.columns,
-           .factor = arrays.row_factors == nullptr ? 1 : arrays.row_factors[row],
-           .first_block = first_block,
-           .end_block = std::min(first_block + kStageBlocks, panel.blocks),
-           .tile = arrays.staged + tile.first_row * projection.staged_row_bytes(),
-           .tile_rows = tile.rows,
-           .row = i});
+      cores.routines->stage(projection,
+                            {.x = x(row),
+                             .next_x = x(std::min(row + 1, rows - 1)),
+                             .factor = arrays.row_factors == nullptr ? 1 : arrays.row_factors[row],
+                             .first_block = first_block,
+                             .end_block = std::min(first_block + kStageBlocks, panel.blocks),
+                             .tile = arrays.staged + tile.first_row * projection.staged_row_bytes(),
+                             .tile_rows = tile.rows,
+                             .row = i});
     }
   });
 }

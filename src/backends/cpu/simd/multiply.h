@@ -90,18 +90,23 @@ struct Block {
 
 // sums [rows][kPanelRows] += tile . panel
 template <Element kElement, Scaling kScaling, Precision kPrecision>
-HWY_INLINE void multiply_blocks(const PanelShape shape, const PanelTask& task, int64_t rows,
-                                float* HWY_RESTRICT sums) {
+HWY_INLINE void multiply_blocks(const PanelShape shape, const PanelTask& task, int64_t y_stride,
+                                int64_t rows, float* HWY_RESTRICT sums) {
   using Input = std::conditional_t<kPrecision == Precision::int8, Int8Block, StepWords>;
   using ThisBlock = Block<kElement, kScaling, kPrecision>;
   constexpr bool kTwoGroups = kScaling == Scaling::two_groups;
   const auto* x = reinterpret_cast<const Input*>(task.tile);
   const std::byte* next = task.panel;
+  int64_t fetched_rows = 0;
   for (int64_t left = shape.blocks; left > 0; left -= shape.span_blocks) {
     const std::byte* header = next;
     prefetch<kElement == Element::e2m1 ? kCacheLineBytes : kMaxHeaderBytes>(header, kPrefetchBytes);
     next += shape.header_bytes;
     for (int64_t block = kTwoGroups ? 1 : std::min(left, shape.span_blocks); block > 0; --block) {
+      // The epilogue's stores lie too far apart for the processor to foresee them.
+      for (const int64_t end = std::min(fetched_rows + 2, rows); rows > 1 && fetched_rows < end;) {
+        prefetch<kPanelRows * sizeof(float)>(task.y + fetched_rows++ * y_stride);
+      }
       ThisBlock{shape, header, next}.multiply(x, rows, sums);
       next += ThisBlock::kBytes;
       x += rows * ThisBlock::kSteps;
@@ -111,11 +116,13 @@ HWY_INLINE void multiply_blocks(const PanelShape shape, const PanelTask& task, i
 
 // With the count known to be one, the loops over rows vanish and the sums stay in registers.
 template <Element kElement, Scaling kScaling, Precision kPrecision>
-HWY_NOINLINE void multiply_rows(const PanelShape& shape, const PanelTask& task, float* sums) {
+HWY_NOINLINE void multiply_rows(const Projection& projection, const PanelTask& task, float* sums) {
   if (task.tile_rows == 1) {
-    multiply_blocks<kElement, kScaling, kPrecision>(shape, task, 1, sums);
+    multiply_blocks<kElement, kScaling, kPrecision>(projection.panel, task, projection.outputs, 1,
+                                                    sums);
   } else {
-    multiply_blocks<kElement, kScaling, kPrecision>(shape, task, task.tile_rows, sums);
+    multiply_blocks<kElement, kScaling, kPrecision>(projection.panel, task, projection.outputs,
+                                                    task.tile_rows, sums);
   }
 }
 
@@ -190,7 +197,7 @@ inline void multiply(const Projection& projection, const PanelTask& task) {
   alignas(kCacheLineBytes) float sums[kTileRows * kPanelRows];
   std::fill_n(sums, task.tile_rows * kPanelRows, 0.0F);
   with_element(projection.panel.encoding.element, [&]<Element kElement>() {
-    choose_loop<kElement>(projection)(projection.panel, task, sums);
+    choose_loop<kElement>(projection)(projection, task, sums);
   });
   finish(projection, task, sums);
 }

@@ -17,6 +17,7 @@ inline void rms_norm(const float* x, const float* gain, float epsilon, int64_t c
   Floats squares = splat(0);
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats value = load_some(x + i, count - i);
+    prefetch(y + i);
     squares = hn::MulAdd(value, value, squares);
   }
   const Floats scale = splat(1 / std::sqrt(hn::ReduceSum(kF32, squares) / count + epsilon));

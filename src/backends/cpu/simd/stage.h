@@ -55,6 +55,7 @@ HWY_INLINE void stage_words(const float* x, const StageTask& task, int64_t block
 inline void stage(const Projection& projection, const StageTask& task) {
   for (int64_t block = task.first_block; block < task.end_block; ++block) {
     const float* x = task.x + block * kBlockColumns;
+    prefetch<sizeof(float) * kBlockColumns>(task.next_x, (x - task.x) * sizeof(float));
     float padded[kBlockColumns];
     const int64_t count = std::min(projection.panel.columns - block * kBlockColumns, kBlockColumns);
     if (count < kBlockColumns || task.factor != 1) {
