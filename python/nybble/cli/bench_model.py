@@ -51,7 +51,7 @@ def bench_model(
             str(folder), native, progress, context, batch, steps, temperature, profile
         )
     report["peers"] = []
-    if peers:
+    if peers and options["tensor_parallel_size"] == 1:
         LlamaCpp(llama_cpp_types, report["device"], note).time_model(folder, native, report)
     if as_json:
         print_json(report)
