@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "graph/ops/collectives.h"
 #include "graph/ops/embedding.h"
+#include "graph/ops/rms_norm.h"
 #include "runtime/explain.h"
 #include "runtime/state.h"
 
@@ -55,6 +56,12 @@ void count_collective(const Graph& graph, const Node& node, ModelReport& report)
       rounds * type.shape.back().factor * size_of(type.dtype) * (report.ranks - 1) / report.ranks;
 }
 
+// Whether a node is a quantize op, or has taken one in.
+bool rounds_activations(const Node& node) {
+  return node.is<QuantizeOp>() || node.as<OutputRounding>().rounds() ||
+         (node.is<RmsNormOp>() && node.as<RmsNormOp>().input_format != Format::fp32);
+}
+
 }  // namespace
 
 ProgramReport report_program(const CompiledGraph& compiled, const Sizes& sizes) {
@@ -63,6 +70,9 @@ ProgramReport report_program(const CompiledGraph& compiled, const Sizes& sizes) 
                        .activations = std::string(to_string(explanation.activations)),
                        .weight_bytes = explanation.weight_bytes,
                        .scratch_bytes = explanation.activation_bytes};
+  if (std::ranges::any_of(compiled.graph().nodes, rounds_activations)) {
+    report.activations = to_string(ActivationMode::checkpoint);
+  }
   for (const ExplainedNode& node : explanation.nodes) {
     OpReport& op = report.ops.emplace_back(OpReport{.name = node.name,
                                                     .op = node.op,
@@ -70,7 +80,6 @@ ProgramReport report_program(const CompiledGraph& compiled, const Sizes& sizes) 
                                                     .kernel = node.kernel,
                                                     .plan = node.summary,
                                                     .microseconds = node.microseconds});
-    if (node.op == QuantizeOp::kName) report.activations = to_string(ActivationMode::checkpoint);
     for (const RejectedKernel& other : node.rejected) {
       op.rejected.push_back({other.kernel, other.reason});
     }

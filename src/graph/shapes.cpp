@@ -27,6 +27,21 @@ bool solve(const Dim& dim, int64_t size, Sizes& sizes) {
   return true;
 }
 
+// Settles a symbol in a sum whose value is known, if the sum's other terms are.
+bool solve(const SizeRule& rule, Sizes& sizes) {
+  const auto is_open = [&](const Dim& term) {
+    return std::ranges::any_of(term.symbols, [&](SymbolId id) { return sizes[id] == kUnknown; });
+  };
+  int64_t rest = sizes[rule.symbol];
+  if (rest == kUnknown || std::ranges::count_if(rule.terms, is_open) != 1) return false;
+  for (const Dim& term : rule.terms) {
+    if (!is_open(term) && __builtin_sub_overflow(rest, evaluate({{term}}, sizes)[0], &rest))
+      return false;
+  }
+  const Dim& open = *std::ranges::find_if(rule.terms, is_open);
+  return open.factor > 0 && solve(open, std::max<int64_t>(rest, 0), sizes);
+}
+
 void apply_rules(const Graph& graph, Sizes& sizes) {
   for (const SizeRule& rule : graph.size_rules) {
     if (rule.terms.empty()) continue;
@@ -159,6 +174,7 @@ Sizes sizes_for_inputs(const Graph& graph, std::span<const Shape> input_shapes) 
   Sizes sizes(graph.symbols.size(), kUnknown);
   for (bool progress = true; progress;) {
     progress = false;
+    for (const SizeRule& rule : graph.size_rules) progress |= solve(rule, sizes);
     for (size_t i = 0; i < input_shapes.size(); ++i) {
       const std::vector<Dim>& shape = graph.values[graph.inputs[i]].type.shape;
       if (shape.size() != input_shapes[i].size()) {

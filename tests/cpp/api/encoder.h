@@ -23,6 +23,7 @@ struct EncoderStyle {
   std::optional<Format> rounding;  // Of each linear's input and each norm's.
   int layers = 1;
   int64_t head_size = 16;
+  DType dtype = DType::f32;
 };
 
 // Takes x [batch, tokens, width], and with a mask, an i64 [batch, tokens] of ones and zeros.
@@ -32,7 +33,7 @@ class Encoder : public ProgramBuilder {
   static constexpr int64_t kMostTokens = 50;
 
   explicit Encoder(const EncoderStyle& style) : style_(style) {
-    Expr x = input("x", DType::f32, {batch_, tokens_, width_});
+    Expr x = input("x", style.dtype, {batch_, tokens_, width_});
     if (style.masked) {
       const Expr kept =
           reshape(input("mask", DType::i64, {batch_, tokens_}), {batch_, 1, 1, tokens_});

@@ -64,9 +64,10 @@ std::vector<Tensor> inputs_for(const EncoderStyle& style, int64_t batch, int64_t
   return inputs;
 }
 
-std::string ops_of(const Program& program, const std::vector<Tensor>& inputs) {
+std::string ops_of(const Program& program, const std::vector<Tensor>& inputs,
+                   const char* target = "cpu") {
   std::string ops;
-  for (const OpReport& op : program.explain(shapes_of(inputs), "cpu").ops)
+  for (const OpReport& op : program.explain(shapes_of(inputs), target).ops)
     ops += (ops.empty() ? "" : " ") + op.op;
   return ops;
 }
@@ -210,6 +211,34 @@ TEST_P(EncoderTest, ALoadedProgramGivesTheSameBits) {
     EXPECT_EQ(loaded.outputs()[0].name, "y");
     const ProgramReport report = loaded.explain(shapes_of(inputs), "cpu");
     EXPECT_EQ(std::ranges::count(report.formats, to_string(format), &FormatReport::format), 1);
+  }
+}
+
+TEST(Encoder, OnAGpuNoRoundingNeedsALaunchOfItsOwn) {
+  for (const Format format : {Format::fp8, Format::nvfp4}) {
+    const EncoderStyle style{.projections = Projections::separate,
+                             .rounding = format,
+                             .head_size = 64,
+                             .dtype = DType::bf16};
+    const Program program = Encoder(style).compile({.quantize = format});
+    for (const int64_t batch : {1, 64}) {
+      const std::vector<Tensor> inputs = inputs_for(style, batch, 50);
+      EXPECT_EQ(ops_of(program, inputs, "h100"),
+                "rms_norm linear dense_attention linear rms_norm linear linear rms_norm");
+      EXPECT_EQ(program.explain(shapes_of(inputs), "h100").activations, "checkpoint");
+    }
+  }
+}
+
+TEST(Encoder, EveryCardHasAPlanFromNoRowsToMany) {
+  const EncoderStyle style{.rotary = Rotary::halves, .masked = true, .rounding = Format::fp8};
+  const Program program = Encoder(style).compile({.quantize = Format::fp8});
+  for (const char* card : {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120"}) {
+    for (const Shape& rows : {Shape{0, 5}, {5, 0}, {1, 1}, {1000, 50}}) {
+      const ProgramReport report = program.explain({{rows[0], rows[1], 32}, rows}, card);
+      EXPECT_EQ(std::ranges::count(report.ops, "dense_attention", &OpReport::op),
+                element_count(rows) > 0 ? 1 : 0);
+    }
   }
 }
 

@@ -245,6 +245,7 @@ void add_layer_norm(Cases& cases, DType dtype) {
       Case test =
           rounded_case(text("layer norm, width {}, {} inputs", width, inputs), dtype, shift);
       if (inputs > 1) test.tolerance *= 2;
+      if (width > 2000) test.steps = steps_at({1, 5}, shift);
       GraphBuilder b;
       const auto row = [&](const char* name, bool present, float mean) {
         return present ? b.weight(test.weights->add_vectors(name, 1, width, mean)) : kAbsent;

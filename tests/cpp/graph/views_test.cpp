@@ -8,6 +8,7 @@
 #include "graph/passes/passes.h"
 #include "graph/validate.h"
 #include "support/interpreter.h"
+#include "support/refusals.h"
 
 namespace nybble::test {
 namespace {
@@ -81,6 +82,13 @@ TEST(Views, SumsOfSizesAreOneSymbolHoweverTheyAreReached) {
   EXPECT_EQ(b.sum({{2}, s, {-1}}), longer);
   EXPECT_EQ(b.sum({longer, {-1}}), s);
   EXPECT_EQ(b.sum({longer, longer, {-2}}), s * Dim{2});
+}
+
+TEST(Views, AnInputWhoseSizeIsASumDeterminesItsSymbol) {
+  GraphBuilder b;
+  b.input("x", DType::f32, {b.sum({b.symbol("s") * Dim{2}, {1}})});
+  EXPECT_EQ(sizes_for_inputs(b.graph(), {{Shape{7}}}), (Sizes{3, 7}));
+  EXPECT_REFUSED(sizes_for_inputs(b.graph(), {{Shape{8}}}), "x", "[(2*s+1)]", "[8]");
 }
 
 }  // namespace
