@@ -1,7 +1,6 @@
 """Structured output: what a request demands, and llguidance's matcher for it."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from nybble import checks
 from nybble._native import Error
@@ -11,9 +10,6 @@ from nybble.replies.grammar import Constraint, choice_rule, json_rule, regex_rul
 from nybble.sampling import SamplingParams
 from nybble.server import limits
 from nybble.server.fields import Fields, parse_object
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
 
 ANY_OBJECT = {"type": "object"}
 
@@ -50,9 +46,22 @@ def answer_rule(fields: Fields) -> str | None:
     return rules[0] if rules else None
 
 
+def _vocabulary(llm: LLM) -> LLTokenizer | str:
+    """Or why llguidance cannot use it, which need not stop the server."""
+    backend = llm.tokenizer.backend
+    ends = [llm.tokenizer.special_id("eos_token"), *llm.info["defaults"]["stop_token_ids"]]
+    size = max(llm.info["vocabulary"], backend.get_vocab_size())
+    try:
+        return LLTokenizer(backend.to_str(), size, [end for end in ends if end is not None] or None)
+    except ValueError as error:
+        return str(error)
+
+
 class Grammars:
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
+        # This holds the GIL for seconds, so it must be over before any stream is open.
+        self._vocabulary = _vocabulary(llm)
 
     def matchers(
         self,
@@ -61,9 +70,9 @@ class Grammars:
         constraint: Constraint,
         params: SamplingParams,
         count: int,
-    ) -> "list[LLMatcher]":
-        from llguidance import LLMatcher, LLParserLimits
-
+    ) -> list[LLMatcher]:
+        if isinstance(self._vocabulary, str):
+            raise Error(f"structured output cannot use this tokenizer: {self._vocabulary}")
         for name in ("ignore_eos", "min_tokens", "allowed_token_ids"):
             if getattr(params, name):
                 raise Error(f"{name}: not implemented together with structured output")
@@ -82,17 +91,3 @@ class Grammars:
             reason = matcher.get_error().partition("\n")[0]
             raise Error(f"{name}: cannot be enforced: {reason:.300}")
         return [matcher.deep_copy() for _ in range(count)]
-
-    @cached_property
-    def _vocabulary(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        tokenizer, info = self._llm.tokenizer, self._llm.info
-        ends: list[Any] = [tokenizer.special_id("eos_token"), *info["defaults"]["stop_token_ids"]]
-        size = max(info["vocabulary"], tokenizer.backend.get_vocab_size())
-        try:
-            return LLTokenizer(
-                tokenizer.backend.to_str(), size, [end for end in ends if end is not None] or None
-            )
-        except ValueError as error:
-            raise Error(f"structured output cannot use this tokenizer: {error}") from None
