@@ -37,7 +37,7 @@ BAD: list[dict[str, Any]] = [
     {"temperature": "hot"},
     {"n": 1000},
     {"use_beam_search": True},
-    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "nothing"}}}},
+    {"structured_outputs": {"regex": "("}, "tool_choice": None},
 ]
 
 
@@ -59,10 +59,13 @@ async def act(session: aiohttp.ClientSession, generator: random.Random) -> str:
         data = generator.choice([data[:-1], *(json.dumps(body | bad) for bad in BAD)])
     async with session.post(path, data=data) as response:
         answer = await response.text()
-    if kind == "bad":
-        return "refused" if response.status == 400 else "wrong"
     finished = re.findall(r'"finish_reason":"(?:stop|length|tool_calls)"', answer)
-    return "answered" if len(finished) == body.get("n", 1) else "wrong"
+    if kind == "bad" and response.status == 400:
+        return "refused"
+    if kind == "good" and len(finished) == body.get("n", 1):
+        return "answered"
+    print(f"{path} {data:.300}\n  {response.status} {answer[-300:]}", file=sys.stderr)
+    return "wrong"
 
 
 def resident_megabytes(process: int) -> float:
