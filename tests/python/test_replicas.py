@@ -16,6 +16,7 @@ from fixtures.server import Server, events_of, eventually, serving, write_served
 pytestmark = pytest.mark.skipif(not find_spec("vllm_router"), reason="needs vllm-router")
 
 COMPLETIONS = "/v1/completions"
+LONG_TOKENS = 4000  # Far more than are written before the kill.
 FLAGS = """
 --policy cache_aware --worker-startup-check-interval 1
 --health-check-interval-secs 2 --health-failure-threshold 1 --cb-failure-threshold 1
@@ -25,6 +26,9 @@ FLAGS = """
 class Router(Server):
     def __init__(self, port):
         self.port = port
+
+    def send(self, path, body=None):
+        return super().send(path, body, {"Content-Type": "application/json"})
 
     def is_ready(self):
         with contextlib.suppress(OSError):
@@ -69,13 +73,13 @@ def test_a_killed_replica_loses_only_its_own_open_requests(service):
     def is_whole(response):
         with contextlib.suppress(http.client.HTTPException, OSError, ValueError, AssertionError):
             events = events_of(response)
-            return "".join(event["choices"][0]["text"] for event in events) == "~" * 1500
+            return "".join(event["choices"][0]["text"] for event in events) == "~" * LONG_TOKENS
         return False
 
     def ask(number):
         return router.json(COMPLETIONS, {"prompt": f"{number}:"})["choices"][0]["text"]
 
-    long = {"max_tokens": 1500, "stream": True}
+    long = {"max_tokens": LONG_TOKENS, "stream": True}
     streams = [router.request(COMPLETIONS, long | {"prompt": f"{x * 9}~"}) for x in "pqrstu"]
     at_risk = victim.open_requests()
     assert 0 < at_risk < len(streams)
