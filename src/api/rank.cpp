@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -50,6 +51,9 @@ class Rank {
         carry_out(command, message);
       } catch (const Abandoned& abandoned) {
         if (!abandoned.reason.empty()) reply(Reply::failed, abandoned.reason);
+      } catch (const std::exception& error) {
+        std::fprintf(stderr, "nybble: rank %d has failed: %s\n", world_->rank(), error.what());
+        world_->end_job();
       }
     }
     unload();

@@ -1,9 +1,8 @@
 #include "ranks/watchdog.h"
 
-#include <unistd.h>
-
 #include <chrono>
 #include <cstdio>
+#include <utility>
 
 namespace nybble::ranks {
 namespace {
@@ -12,8 +11,10 @@ constexpr std::chrono::duration<double> kTick{0.05};
 
 }  // namespace
 
-Watchdog::Watchdog(double seconds)
-    : limit_seconds_(seconds), thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+Watchdog::Watchdog(double seconds, std::function<void()> end_job)
+    : end_job_(std::move(end_job)),
+      limit_seconds_(seconds),
+      thread_([this](const std::stop_token& stop) { watch(stop); }) {}
 
 void Watchdog::set_limit(double seconds) {
   feed();
@@ -26,7 +27,7 @@ void Watchdog::watch(const std::stop_token& stop) {
     const double limit = limit_seconds_;
     if (static_cast<double>(hungry_ticks_++) * kTick.count() > limit) {
       std::fprintf(stderr, "nybble: a rank has stalled: no progress for %g s\n", limit);
-      _exit(1);
+      return end_job_();
     }
     std::this_thread::sleep_for(kTick);
   }

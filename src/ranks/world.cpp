@@ -1,8 +1,11 @@
 #include "ranks/world.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <vector>
 
 #include "core/error.h"
 #include "ranks/library.h"
@@ -44,6 +47,7 @@ struct Mpi {
   Library library;
   Init* init = library.find<Init>("MPI_Init_thread");
   int (*finalize)() = library.find<int()>("MPI_Finalize");
+  int (*abort)(Handle, int) = library.find<int(Handle, int)>("MPI_Abort");
   Query* rank = library.find<Query>("MPI_Comm_rank");
   Query* size = library.find<Query>("MPI_Comm_size");
   Split* split = library.find<Split>("MPI_Comm_split_type");
@@ -61,6 +65,7 @@ constexpr double kSlowBytesPerSecond = 1e8;
 constexpr double kSleepShare = 0.1;
 constexpr Seconds kLongestSleep{2e-3};
 constexpr int kPollsAtOnce = 8;
+constexpr unsigned kAbortSeconds = 2;
 constexpr int64_t kSmallBytes = 64 << 10;
 
 int ask(Mpi::Query* query, Handle group) {
@@ -107,8 +112,14 @@ struct World::State {
              [&](Handle* request) { mpi.broadcast(data, bytes, kByte, root, kWorld, request); });
   }
 
+  [[noreturn]] void end_job() const {
+    alarm(kAbortSeconds);  // In case MPI itself is stuck.
+    mpi.abort(kWorld, 1);
+    _exit(1);
+  }
+
   Mpi mpi;
-  Watchdog watchdog{kStartSeconds};
+  Watchdog watchdog{kStartSeconds, [this] { end_job(); }};
   Handle machine = 0;
 };
 
@@ -161,6 +172,8 @@ void World::minimize(std::span<int64_t> values) {
                        request);
   });
 }
+
+void World::end_job() const { state_->end_job(); }
 
 void World::leave() {
   barrier();

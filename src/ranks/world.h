@@ -12,7 +12,7 @@ namespace nybble::ranks {
 constexpr double kStartSeconds = 600;  // For all ranks to join; some may be downloading the model.
 
 // This process in its MPI job, which is also the communicator of CPUs. A rank sleeps while it waits
-// for the others, and its process ends if they keep it waiting longer than the timeout.
+// for the others, and ends the job if they keep it waiting longer than the timeout.
 class World final : public Communicator {
  public:
   World(const std::string& mpi_library, double timeout_seconds);
@@ -31,8 +31,9 @@ class World final : public Communicator {
   void broadcast(std::string& bytes, int root);
   // Replaces each value with its least over the ranks.
   void minimize(std::span<int64_t> values);
-  // A process that exits without this makes the launcher end the job as failed.
   void leave();
+  // Has the launcher kill every rank. A mere exit would leave a stalled one where it is.
+  [[noreturn]] void end_job() const;
 
  private:
   struct State;

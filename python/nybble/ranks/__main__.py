@@ -19,7 +19,7 @@ def main(descriptor: str, timeout: str, mpi_library: str, nccl_library: str, *fl
     try:
         _native.serve_as_rank(int(descriptor), float(timeout), mpi_library, nccl_library)
     except _native.Error as error:
-        sys.exit(f"nybble: a rank has failed: {error}")
+        sys.exit(f"nybble: a rank cannot start: {error}")
 
 
 main(*sys.argv[1:])
