@@ -81,10 +81,10 @@ def test_a_killed_replica_loses_only_its_own_open_requests(service):
 
     long = {"max_tokens": LONG_TOKENS, "stream": True}
     streams = [router.request(COMPLETIONS, long | {"prompt": f"{x * 9}~"}) for x in "pqrstu"]
+    eventually(lambda: victim.open_requests() + survivor.open_requests() == len(streams))
     at_risk = victim.open_requests()
     assert 0 < at_risk < len(streams)
-    assert survivor.open_requests() > 0
     victim.process.kill()
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(ask, range(24))) == {ANSWER}
-    assert 0 < [is_whole(stream) for stream in streams].count(False) <= at_risk
+    assert [is_whole(stream) for stream in streams].count(False) == at_risk

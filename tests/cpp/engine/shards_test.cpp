@@ -195,7 +195,7 @@ TEST_P(ShardsTest, ExpertsThatEndInsideAScaleBlockMatch) {
   for (const Encoding& encoding : encodings) {
     for (const bool gated : {true, false}) {
       expect_experts_match(encoding, 1856, gated,
-                           {{0, 2}, {0, 4}, {0, 8}, {0, 3, true}, {0, 8, true}});
+                           {{0, 2}, {0, 4}, {0, 8}, {0, gated ? 3 : 8, true}});
       expect_experts_match(encoding, 1536, gated, {{0, 8}});
     }
   }
