@@ -20,7 +20,7 @@ def test_bench_attention_counts_its_work_and_agrees_with_pytorch(device):
     [
         (["32x8"], "heads x KV heads x head size"),
         (["0x1x64"], "expected 1 to 1024 heads"),
-        (["--decode", "99999999999"], "tokens: expected 1 to"),
+        (["--decode", "9999999"], "tokens: expected 1 to"),
     ],
 )
 def test_bench_attention_refuses_bad_sizes(arguments, message):
