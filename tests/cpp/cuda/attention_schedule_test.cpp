@@ -15,14 +15,17 @@ namespace {
 // is read from the cache, an 'f' if from the input.
 std::vector<std::string> reads(const Sizes& sizes, int position, int earlier_rows) {
   std::vector<std::string> result(position + 1);
-  const RowKeys keys(sizes, position, earlier_rows);
+  const RowKeys keys(sizes.op, position, earlier_rows);
   for (int split = 0; split < sizes.splits; ++split) {
-    const Stretches dealt = keys.dealt_to(split, sizes.splits);
-    for (int stretch = dealt.begin; stretch < dealt.end; stretch += dealt.step) {
-      const Range tokens = keys.tokens(stretch);
-      for (int token = tokens.begin; token < tokens.end; ++token) {
-        result.at(keys.page(stretch) * kPage + token) += keys.is_fresh(stretch) ? 'f' : 'c';
-      }
+    const Pages dealt = keys.dealt_to(split, sizes.splits);
+    for (int page = dealt.begin; page < dealt.end; page += dealt.step) {
+      const Range tokens = within_page(keys.cached, page);
+      for (int token = tokens.begin; token < tokens.end; ++token)
+        result.at(page * kPage + token) += 'c';
+    }
+    for (int back = 0; RowKeys::takes_fresh(split, sizes.splits) && back < keys.fresh.size();
+         ++back) {
+      result.at(position - back) += 'f';
     }
   }
   return result;

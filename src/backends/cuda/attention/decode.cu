@@ -3,8 +3,8 @@
 //
 // Keys and values of this step are read from the input and never from the cache, which another
 // block may be writing. So the norm, the rotation and the cache write need no launch of their own,
-// however many rows a sequence has. FP8 and latent caches are the exception: there, prefill's
-// append kernel runs first.
+// however many rows a sequence has. A latent cache is the exception: there, prefill's append kernel
+// runs first.
 //
 // At a short context the time is all latency. So a block finds its pages and starts to copy them
 // while the kernel before it still runs, and afterwards waits only for the step's own rows.
@@ -116,43 +116,36 @@ struct Task {
   }
 };
 
-// Where one row's keys and values come from and go to.
-struct RowSource {
+// One row's keys and values in the cache.
+struct CachedKeys {
   const Arguments& args;
-  const Task& task;
   int sequence;
-  int position;
-  RowKeys keys;
+  int kv_head;
+  Range tokens;
 
-  // Does not wait to learn whether the stretch is fresh, since that takes a load of its own.
-  NYBBLE_DEVICE int look_up(int stretch) const {
-    return args.page_id(sequence, min(stretch, keys.last_page()));
-  }
+  NYBBLE_DEVICE int look_up(int page) const { return args.page_id(sequence, page); }
 
   template <int kColumns>
-  NYBBLE_DEVICE void fill(Tile<kColumns> tile, int stretch, int page_id, bool values) const {
-    const int head = args.op.heads + (values ? args.op.kv_heads : 0) + task.kv_head;
-    const int first_row = task.row - position + keys.page(stretch) * kPage;
-    const uint8_t* cached = args.cached(page_id, task.kv_head, values);
-    if (args.op.fp8_cache)
-      return tile.fill_codes_async(cached, keys.tokens(stretch), args.op.head_size);
-    const bool fresh = keys.is_fresh(stretch);
-    tile.template fill_async<kPage>(
-        fresh ? args.qkv + args.qkv_offset(first_row, head) : reinterpret_cast<const Bf16*>(cached),
-        fresh ? args.qkv_columns() : args.op.head_size, keys.tokens(stretch), args.op.head_size);
-  }
-
-  // Copies the row's own key or value, which is in the last stretch, to the cache.
-  template <int kColumns>
-  NYBBLE_DEVICE void append(Tile<kColumns> tile, int stretch, bool values) const {
-    const int column = threadIdx.x * kChunk;
-    if (stretch <= keys.last_page() || !task.writes_cache || column >= args.op.head_size) return;
-    const int token = position - keys.last_page() * kPage;
-    auto* page = reinterpret_cast<Bf16*>(args.cached(look_up(stretch), task.kv_head, values));
-    *reinterpret_cast<uint4*>(page + (token * args.op.head_size + column)) =
-        *reinterpret_cast<const uint4*>(tile.row(token) + column);
+  NYBBLE_DEVICE void fill(Tile<kColumns> tile, int page, int page_id, bool values) const {
+    tile.fill_page_async(args.op, args.cached(page_id, kv_head, values), args.token_bytes(),
+                         within_page(tokens, page));
   }
 };
+
+// Puts a fresh key or value in `row` as the cache would give it back, and in `slot` unless that is
+// null.
+template <class Transform>
+NYBBLE_DEVICE void place_fresh(const AttentionOp& op, const Transform& transform,
+                               const typename Transform::Head& head, float scale, Bf16* row,
+                               uint8_t* slot) {
+  if (op.fp8_cache) {
+    transform.store_as_cached_codes(head, scale, row);
+    if (slot != nullptr) transform.store_codes(head, scale, slot);
+  } else {
+    transform.store(head, row);
+    if (slot != nullptr) transform.store(head, reinterpret_cast<Bf16*>(slot));
+  }
+}
 
 // Merges the warps' results through `scratch`.
 template <int kColumns>
@@ -198,79 +191,97 @@ __global__ __launch_bounds__(kThreads,
   static_assert(kTiling.stages * kPage * sizeof(Bf16) >= kWarps * kMmaRows * sizeof(float),
                 "the ring is reused for the warps' results");
   extern __shared__ __align__(16) Bf16 shared[];
-  const Tile<kColumns> queries{shared};
-  const Tile<kColumns> stages = queries.from_row(kTiling.query_rows);
-  const bool appended = args.op.fp8_cache;
+  const Tile<kColumns> fresh_keys{shared};
+  const Tile<kColumns> fresh_values = fresh_keys.from_row(kWarps);
+  const Tile<kColumns> queries = fresh_values.from_row(kWarps);
+  const Tile<kColumns> stages = queries.from_row(kMmaRows);
+  const AttentionOp& op = args.op;
+  const int warp = warp_index();
 
   const Task task(args);
   const int sequence = args.row_sequences[task.row];
   const int position = args.positions[task.row];
   HeadTransform<kColumns> transform(args);
-  const int earlier_rows = sequence < 0 ? 0 : task.row - args.spans[sequence].x;
-  const RowKeys keys(args, position, appended ? RowKeys::kAllCached : earlier_rows);
-  const Stretches stretches = sequence < 0 ? Stretches{} : keys.dealt_to(task.split, args.splits);
-  const RowSource source{args, task, sequence, position, keys};
-  KeyRing<kColumns, kTiling.stages, RowSource> ring(stages, source, stretches);
-  // The stretches before this one hold nothing that this step writes.
-  const int settled = appended ? page_of(position - earlier_rows) : page_of(keys.first_fresh) + 1;
-  ring.prime(settled);
+  const RowKeys keys(op, position, sequence < 0 ? 0 : task.row - args.spans[sequence].x);
+  const Pages pages = sequence < 0 ? Pages{} : keys.dealt_to(task.split, args.splits);
+  const CachedKeys source{args, sequence, task.kv_head, keys.cached};
+  KeyRing<kColumns, kTiling.stages, CachedKeys> ring(stages, source, pages);
 #if __CUDA_ARCH__ >= 900
-  constexpr int kPrefetchedStretches = 4;
-  if (const int stretch = stretches.begin + threadIdx.x * stretches.step;
-      threadIdx.x < kPrefetchedStretches && stretch < min(stretches.end, settled)) {
-    prefetch_bulk_to_l2(args.cached(source.look_up(stretch), task.kv_head, false),
+  constexpr int kPrefetchedPages = 4;
+  if (const int page = pages.begin + threadIdx.x * pages.step;
+      threadIdx.x < kPrefetchedPages && page < pages.end) {
+    prefetch_bulk_to_l2(args.cached(source.look_up(page), task.kv_head, false),
                         2 * kPage * args.token_bytes());
   }
 #endif
   // Memory serves in order of arrival, so the next kernel's weights should queue behind these.
   let_next_kernel_start();
 
+  // A warp takes every kWarps-th fresh token, from the row's own backwards.
+  const bool takes_fresh = sequence >= 0 && keys.takes_fresh(task.split, args.splits);
+  const int fresh_tokens = takes_fresh ? keys.fresh.size() : 0;
+  uint8_t* slot = nullptr;
+  if (takes_fresh && task.writes_cache && warp == 0) {
+    slot = args.cached(source.look_up(page_of(position)), task.kv_head, false) +
+           position % kPage * args.token_bytes();
+  }
   transform.turn_to(position);
   WarpSoftmax<kColumns, 1, kWarpKeys> softmax;
-  softmax.start(task.split == 0 && warp_index() == 0 ? args.sinks : nullptr,
+  softmax.start(task.split == 0 && warp == 0 ? args.sinks : nullptr,
                 [&](int index) { return task.head(index); });
-  for (int i = threadIdx.x; i < kMmaRows * queries.kRowElements / kChunk; i += kThreads) {
-    reinterpret_cast<uint4*>(queries.first)[i] = {};
+  for (int i = threadIdx.x; i < kTiling.query_rows * queries.kRowElements / kChunk; i += kThreads) {
+    reinterpret_cast<uint4*>(shared)[i] = {};
   }
   __syncthreads();
   wait_for_previous_kernel();
 
-  typename HeadTransform<kColumns>::RawHead heads[kWarpHeads];
+  using RawHead = typename HeadTransform<kColumns>::RawHead;
+  const auto load = [&](int rows_back, int head) {
+    return transform.load(args.qkv + args.qkv_offset(task.row - rows_back, head));
+  };
+  RawHead heads[kWarpHeads];
 #pragma unroll
-  for (int i = 0; i < kWarpHeads; ++i) {
-    heads[i] =
-        transform.load(args.qkv + args.qkv_offset(task.row, task.head(i * kWarps + warp_index())));
-  }
-  ring.prime();
+  for (int i = 0; i < kWarpHeads; ++i) heads[i] = load(0, task.head(i * kWarps + warp));
+  RawHead key{};
+  RawHead value{};
+  const auto load_fresh = [&](int rows_back) {
+    if (rows_back >= fresh_tokens) return;
+    key = load(rows_back, op.heads + task.kv_head);
+    value = load(rows_back, op.heads + op.kv_heads + task.kv_head);
+  };
+  load_fresh(warp);
 #pragma unroll
   for (int i = 0; i < kWarpHeads; i += 2) {
     if (i * kWarps >= task.heads.size()) break;
     const auto even = transform.apply(heads[i], false);  // Two hide each other's latency.
     const auto odd = transform.apply(heads[i + 1], false);
-    transform.store(even, queries.row(i * kWarps + warp_index()));
-    transform.store(odd, queries.row((i + 1) * kWarps + warp_index()));
+    transform.store(even, queries.row(i * kWarps + warp));
+    transform.store(odd, queries.row((i + 1) * kWarps + warp));
   }
 
-  const int first_key = warp_index() * kWarpKeys;
-  for (int stretch = stretches.begin; stretch < stretches.end; stretch += stretches.step) {
-    const Range tokens = keys.tokens(stretch);
-    const Tile<kColumns> key_tile = ring.keys();
-    if (keys.is_fresh(stretch)) {
+  if (takes_fresh) __syncthreads();
 #pragma unroll 1
-      for (int token = tokens.begin + warp_index(); token < tokens.end; token += kWarps) {
-        if (earlier_rows > 0) transform.turn_to(keys.page(stretch) * kPage + token);
-        transform.store(transform.apply(transform.load(key_tile.row(token)), true),
-                        key_tile.row(token));
-      }
-      __syncthreads();
-      source.append(key_tile, stretch, false);
-    }
-    const auto weights =
-        softmax.weigh(queries, key_tile.from_row(first_key), bits_per_score(args.op),
-                      {tokens.begin - first_key, tokens.end - first_key});
-    const Tile<kColumns> value_tile = ring.values();
-    source.append(value_tile, stretch, true);
-    softmax.add(weights, value_tile.from_row(first_key));
+  for (int rows_back = warp; rows_back < fresh_tokens; rows_back += kWarps) {
+    if (rows_back > 0) transform.turn_to(position - rows_back);
+    place_fresh(op, transform, transform.apply(key, true), op.key_scale, fresh_keys.row(warp),
+                slot);
+    place_fresh(op, transform, transform.widen(value), op.value_scale, fresh_values.row(warp),
+                slot == nullptr ? nullptr : slot + kPage * args.token_bytes());
+    slot = nullptr;
+    load_fresh(rows_back + kWarps);
+    __syncwarp();
+    // The other rows of these tiles hold anything finite, and get a weight of zero.
+    softmax.add(softmax.weigh(queries, fresh_keys, bits_per_score(op), {warp, warp + 1}),
+                fresh_values);
+    __syncwarp();
+  }
+
+  const int first_key = warp * kWarpKeys;
+  for (int page = pages.begin; page < pages.end; page += pages.step) {
+    const Range tokens = within_page(keys.cached, page);
+    const auto weights = softmax.weigh(queries, ring.keys().from_row(first_key), bits_per_score(op),
+                                       {tokens.begin - first_key, tokens.end - first_key});
+    softmax.add(weights, ring.values().from_row(first_key));
   }
   write_result(args, task, softmax, reinterpret_cast<float*>(stages.first));
 }
@@ -294,14 +305,14 @@ __global__ __launch_bounds__(kThreads) void latent_kernel(const __grid_constant_
 
   const int sequence = args.row_sequences[task.row];
   const int position = args.positions[task.row];
-  const RowKeys row_keys(args, position, RowKeys::kAllCached);
-  const Stretches pages = sequence < 0 ? Stretches{} : row_keys.dealt_to(task.split, args.splits);
+  const RowKeys row_keys(args.op, position, RowKeys::kAllCached);
+  const Pages pages = sequence < 0 ? Pages{} : row_keys.dealt_to(task.split, args.splits);
   if (pages.begin < pages.end) {
     queries.fill_async<kMmaRows>(args.output + args.output_offset(task.row, task.heads.begin),
                                  args.op.head_size, {0, task.heads.size()}, args.op.head_size);
   }
   for (int page = pages.begin; page < pages.end; page += pages.step) {
-    const Range seen = row_keys.tokens(page);
+    const Range seen = within_page(row_keys.cached, page);
     keys.fill_page_async(args.op, args.cached(args.page_id(sequence, page), task.kv_head, false),
                          args.token_bytes(), seen);
     commit_async_copies();
@@ -365,8 +376,7 @@ __global__ __launch_bounds__(kMostMergeThreads) void merge_kernel(
 }
 
 void launch_splits(void (*kernel)(Arguments), Tiling tiling, const Arguments& args, Stream stream) {
-  if (args.op.fp8_cache || args.op.keys_are_values)
-    launch_append(args, args.op.keys_are_values, stream);
+  if (args.op.keys_are_values) launch_append(args, true, stream);
   launch(kernel,
          {.grid = dim3(args.op.kv_heads * args.group_tiles(), args.splits, args.rows),
           .threads = kThreads,

@@ -3,8 +3,6 @@
 // What decode and prefill share: tiles in shared memory, the ring that streams pages through them,
 // and a warp's running softmax on the tensor cores.
 
-#include <climits>
-
 #include "backends/cuda/attention/arguments.cuh"
 #include "backends/cuda/ops/rounding.cuh"
 
@@ -99,23 +97,17 @@ struct Tile {
   }
 };
 
-// Streams the keys, then the values, of each stretch. The whole block calls each method.
-// `source.look_up(stretch)` reads the page table, and `source.fill(tile, stretch, what that gave,
+// Streams the keys, then the values, of each page. The whole block calls each method.
+// `source.look_up(page)` reads the page table, and `source.fill(tile, page, what that gave,
 // values)` starts the copies of one stage. `source.args` tells whether those are FP8 codes.
 template <int kColumns, int kStages, class Source>
 class KeyRing {
  public:
-  NYBBLE_DEVICE KeyRing(Tile<kColumns> stages, const Source& source, Stretches stretches)
-      : stages_(stages), source_(source), ahead_(stretches) {
+  NYBBLE_DEVICE KeyRing(Tile<kColumns> stages, const Source& source, Pages pages)
+      : stages_(stages), source_(source), ahead_(pages) {
     look_up();
-  }
-
-  // Starts the first copies, but none of the stretches from `limit` on. A last call must have no
-  // limit.
-  NYBBLE_DEVICE void prime(int limit = INT_MAX) {
 #pragma unroll 1
-    for (; primed_ < kStages - 1 && ahead_.begin < limit; ++primed_)
-      start(primed_, primed_ % 2 == 1);
+    for (int stage = 0; stage < kStages - 1; ++stage) start(stage, stage % 2 == 1);
   }
 
   // To be called in turn. Each call refills the stage that the one before it gave.
@@ -150,9 +142,8 @@ class KeyRing {
 
   Tile<kColumns> stages_;
   const Source& source_;
-  Stretches ahead_;  // Those that are not yet wholly on their way.
+  Pages ahead_;  // Those that are not yet wholly on their way.
   int page_id_ = 0;
-  int primed_ = 0;
   uint32_t taken_ = 0;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cuda/attention/arguments.cuh"
+#include "backends/cuda/ops/rounding.cuh"
 #include "backends/cuda/rotary.cuh"
 #include "formats/scalars.h"
 
@@ -88,6 +89,12 @@ class HeadTransform {
   }
   NYBBLE_DEVICE void store_codes(const Head& head, float scale, uint8_t* to) const {
     store_as(head, to, [&](float x) { return encode_e4m3(x / scale); });
+  }
+
+  // What reading those codes back gives, before their scale.
+  NYBBLE_DEVICE void store_as_cached_codes(const Head& head, float scale, Bf16* to) const {
+    store_as(head, to,
+             [&](float x) { return encode_bf16(nearest_value<Element::e4m3>(x / scale)); });
   }
 
  private:

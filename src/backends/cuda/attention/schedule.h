@@ -33,8 +33,12 @@ struct Tiling {
   constexpr int shared_bytes() const { return (query_rows + stages * kPage) * row_elements() * 2; }
 };
 
-// A ring of 64 KiB keeps enough bytes in flight for one block to feed its processor.
-constexpr Tiling decode_tiling(int columns) { return {columns, kMmaRows, 512 / columns}; }
+// Ahead of the queries, each warp has a row for a fresh key, and further on one for its value. A
+// ring of about 64 KiB keeps enough bytes in flight for one block to feed its processor, and lets
+// three share one.
+constexpr Tiling decode_tiling(int columns) {
+  return {columns, 2 * kWarps + kMmaRows, std::min(512 / columns, 7)};
+}
 
 // Two tiles of rows a warp halve its loads of keys and values, where the sums fit its registers.
 constexpr Tiling prefill_tiling(int columns) {
@@ -107,11 +111,6 @@ struct Sizes {
     return int64_t{page} * (op.cached_heads() * part_bytes) + part * part_bytes;
   }
 
-  // The positions that any of the rows at `positions` sees.
-  constexpr Range visible(Range positions) const {
-    return {op.first_visible(positions.begin), positions.end};
-  }
-
   // A split's result for one head: the weighted sum of values, then its largest score and the sum
   // of its weights, padded to 16 bytes.
   constexpr int partial_floats() const { return op.head_size + 4; }
@@ -139,39 +138,33 @@ constexpr Range within_page(Range positions, int page) {
           std::min(positions.end - page * kPage, +kPage)};
 }
 
-// A block takes the stretches begin, begin + step, ... of a sequence's keys, each within one page.
-struct Stretches {
+// A block takes the pages begin, begin + step, ... of a sequence.
+struct Pages {
   int begin = 0;
   int end = 0;
   int step = 1;
 };
 
 // Decode: the keys that one row sees. Those of this step are fresh, and come from the input and not
-// from the cache. The page where the two kinds meet is two stretches, so that each has one source.
+// from the cache.
 struct RowKeys {
   // As `earlier_rows`: none is fresh, since the append kernel has run.
   static constexpr int kAllCached = -1;
 
-  Range visible;
-  int first_fresh;
+  Range cached;
+  Range fresh;
 
-  constexpr RowKeys(const Sizes& sizes, int position, int earlier_rows)
-      : visible(sizes.visible({position, position + 1})),
-        first_fresh(std::max(position - earlier_rows, visible.begin)) {}
+  constexpr RowKeys(const AttentionOp& op, int position, int earlier_rows)
+      : cached{op.first_visible(position),
+               std::max(position - earlier_rows, op.first_visible(position))},
+        fresh{cached.end, position + 1} {}
 
-  constexpr int last_page() const { return page_of(visible.end - 1); }
-  constexpr Stretches dealt_to(int split, int splits) const {
-    return {page_of(visible.begin) + split, last_page() + (first_fresh < visible.end ? 2 : 1),
+  constexpr Pages dealt_to(int split, int splits) const {
+    return {page_of(cached.begin) + split, cached.size() == 0 ? 0 : page_of(cached.end - 1) + 1,
             splits};
   }
-
-  constexpr bool is_fresh(int stretch) const { return stretch > page_of(first_fresh); }
-  constexpr int page(int stretch) const { return is_fresh(stretch) ? stretch - 1 : stretch; }
-  constexpr Range tokens(int stretch) const {
-    return within_page(
-        is_fresh(stretch) ? Range{first_fresh, visible.end} : Range{visible.begin, first_fresh},
-        page(stretch));
-  }
+  // The last split has the fewest pages.
+  static constexpr bool takes_fresh(int split, int splits) { return split == splits - 1; }
 };
 
 }  // namespace nybble::cuda::attention

@@ -8,7 +8,6 @@
 namespace nybble::cuda::attention {
 namespace {
 
-// Here a stretch is a page.
 struct TileKeys {
   const TiledAttention& args;
   const QueryTile& tile;
@@ -108,7 +107,6 @@ __global__ __launch_bounds__(kThreads,
   const Range pages = tile.pages();
   KeyRing<kColumns, kTiling.stages, TileKeys> ring(queries.from_row(kRows), source,
                                                    {pages.begin, pages.end});
-  ring.prime();
 
   const int first_query = warp_index() * kWarpRows;
   if (first_query >= tile.queries.size()) {  // This warp has no queries, and only helps to copy.
