@@ -40,7 +40,7 @@ class NYBBLE_API MoE {
 };
 
 // swiglu, geglu, geglu_tanh and clamped_swiglu name gated layers and need `has_gate`. silu,
-// gelu, gelu_tanh, relu2 and none name the function alone, and serve with a gate or without.
+// gelu, gelu_tanh, relu, relu2 and none name the function alone, and serve with a gate or without.
 NYBBLE_API Activation parse_activation(std::string_view name, bool has_gate);
 NYBBLE_API Routing parse_routing(std::string_view name);
 

@@ -20,6 +20,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_tensors(nb::module_& module);
 void bind_layers(nb::module_& module);
+void bind_program(nb::module_& module);
 void bind_llm(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_bench(nb::module_& module);

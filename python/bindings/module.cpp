@@ -69,6 +69,7 @@ NB_MODULE(_native, module) {
 
   bind_tensors(module);
   bind_layers(module);
+  bind_program(module);
   bind_llm(module);
   bind_quantize(module);
   bind_bench(module);

@@ -87,6 +87,7 @@ void bind_tensors(nb::module_& module) {
       .def_static("from_dlpack", &import_array, nb::arg("array"), nb::arg("bfloat16_bits") = false)
       .def("to_dlpack", &export_array, nb::arg("bfloat16_bits") = false)
       .def_prop_ro("dtype", [](const Tensor& x) { return to_string(x.dtype); })
+      .def_ro("shape", &Tensor::shape)
       .def_prop_ro("device", &device_name)
       .def(
           "to_host",

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from nybble.generation import CompletionOutput, RequestOutput
     from nybble.layers import Linear, MoE
     from nybble.llm import LLM
+    from nybble.program import Program, load
     from nybble.quantized import QuantizedTensor, quantize
     from nybble.sampling import SamplingParams
 
@@ -19,11 +20,13 @@ __all__ = [
     "Error",
     "Linear",
     "MoE",
+    "Program",
     "QuantizedTensor",
     "RequestOutput",
     "SamplingParams",
     "__version__",
     "has_gpu",
+    "load",
     "quantize",
 ]
 
@@ -33,14 +36,18 @@ _MODULES = {
     "LLM": "llm",
     "Linear": "layers",
     "MoE": "layers",
+    "Program": "program",
     "QuantizedTensor": "quantized",
     "RequestOutput": "generation",
     "SamplingParams": "sampling",
+    "load": "program",
     "quantize": "quantized",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name == "torch":
+        return importlib.import_module("nybble.torch")
     if name not in _MODULES:
         raise AttributeError(f"module 'nybble' has no attribute {name!r}")
     return getattr(importlib.import_module(f"nybble.{_MODULES[name]}"), name)

@@ -156,6 +156,7 @@ Activation parse_activation(std::string_view name, bool has_gate) {
       Named{"silu", Activation::silu},
       Named{"gelu", Activation::gelu},
       Named{"gelu_tanh", Activation::gelu_tanh},
+      Named{"relu", Activation::relu},
       Named{"relu2", Activation::relu2},
       Named{"none", Activation::none},
   };

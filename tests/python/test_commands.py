@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 from fixtures.command import TIMEOUT_SECONDS, command_line, output_of, report_of, run_command
 from fixtures.scripted import ANSWER, EOS, edit_json, weights
 from nybble.bench.shapes import find_moe_shape
-from nybble.cli.explain import fold_layers
 from nybble.cli.transcript import Transcript
+from nybble.explanation import fold_layers
 from nybble.generation import CompletionOutput
 from nybble.replies.dialects import Dialect, ReplyParser
 

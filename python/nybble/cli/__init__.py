@@ -14,6 +14,7 @@ from nybble.cli import (
     bench_layer,
     bench_model,
     bench_serve,
+    bench_vit,
     doctor,
     evaluate,
     explain,
@@ -37,6 +38,7 @@ bench.command("linear")(bench_layer.bench_linear)
 bench.command("attention")(bench_attention.bench_attention)
 bench.command("model")(bench_model.bench_model)
 bench.command("serve")(bench_serve.bench_serve)
+bench.command("vit")(bench_vit.bench_vit)
 app.add_typer(bench, name="bench")
 
 

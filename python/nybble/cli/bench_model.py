@@ -7,8 +7,8 @@ import typer
 
 from nybble import _native
 from nybble.cli import arguments
-from nybble.cli.explain import LAYER_NUMBER
 from nybble.cli.output import counted, device_name, note, print_json, print_table, size
+from nybble.explanation import LAYER_NUMBER
 
 
 def _count(help: str) -> Any:

@@ -1,7 +1,5 @@
 """`nybble explain`: formats, memory, the kernel of each op and why."""
 
-import re
-from collections import defaultdict
 from typing import Annotated, Any
 
 import typer
@@ -9,8 +7,7 @@ import typer
 from nybble import _native
 from nybble.cli import arguments
 from nybble.cli.output import counted, device_name, print_json, print_table, size
-
-LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+from nybble.explanation import describe_ops
 
 
 @arguments.with_model_options
@@ -72,31 +69,4 @@ def _print_report(report: dict[str, Any]) -> None:
         ],
     )
     print()
-    for name, op in fold_layers(report["ops"]):
-        print(f"{name}  {op['op']}  {op['problem']}")
-        plan = f"{op['plan']}, " if op["plan"] else ""
-        print(f"    {op['kernel']}: {plan}about {op['estimated_microseconds']:,.1f} us")
-        for kernel, reason in op["rejected"].items():
-            print(f"    not {kernel}: {reason}")
-
-
-def fold_layers(ops: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
-    """Ops that differ only in their layer become one, named like "layers.{0-2,5}.mlp"."""
-    groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for op in ops:
-        groups[repr(op | {"name": LAYER_NUMBER.sub("#", op["name"])})].append(op)
-    folded = []
-    for group in groups.values():
-        found = (LAYER_NUMBER.search(op["name"]) for op in group)
-        layers = sorted({int(match[0]) for match in found if match})
-        name = group[0]["name"]
-        if len(layers) > 1:
-            name = LAYER_NUMBER.sub(f"{{{_ranges(layers)}}}", name)
-        folded.append((name, group[0]))
-    return folded
-
-
-def _ranges(numbers: list[int]) -> str:
-    firsts = [n for n in numbers if n - 1 not in numbers]
-    lasts = [n for n in numbers if n + 1 not in numbers]
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(firsts, lasts, strict=True))
+    print(*describe_ops(report["ops"]), sep="\n")

@@ -8,8 +8,8 @@ import typer
 
 from nybble import _native
 from nybble.cli import arguments
-from nybble.cli.explain import LAYER_NUMBER
 from nybble.cli.output import counted, print_json, print_table, size
+from nybble.explanation import LAYER_NUMBER
 
 _WORST_SHOWN = 5
 _FLOAT_NAMES = {"BF16": "bf16", "F16": "fp16", "F32": "fp32"}
