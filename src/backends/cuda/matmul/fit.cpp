@@ -226,8 +226,12 @@ Fit choose_tiles(Product& product, const Load& load, const Device& device) {
         }
       }
     }
-    product.prefetch_bytes = std::min(kPrefetchBytes / device.processors / kTilePanels,
-                                      product.split_chunks * weights.chunk_bytes);
+  }
+  // Memory would idle while the tokens are sorted, or while a smaller kernel ends.
+  if (!load.row_per_pair && matrices(load) > 0.7 * load.experts) {
+    product.prefetch_bytes =
+        std::min(kPrefetchBytes / std::max(product.blocks, device.processors) / kTilePanels,
+                 product.split_chunks * weights.chunk_bytes);
   }
   // The longest stages of which enough fit, since each costs a handshake.
   const int enough = portable ? 4 : 3;

@@ -94,7 +94,7 @@ void launch_moe(const Plan& chosen, const LaunchArgs& args) {
   auto* expert_outputs = in_workspace<uint16_t>(args, workspace.expert_outputs);
   const Router router{plan.moe,
                       plan.experts,
-                      plan.held_experts,
+                      plan.first.matrices,
                       static_cast<const float*>(args.inputs[MoeOp::kRouterLogits]),
                       static_cast<const float*>(args.weights[MoeOp::kChoiceBias]),
                       in_workspace<float>(args, workspace.pair_shares)};

@@ -45,6 +45,7 @@ Product describe(const Problem& problem, Path path, const Weight& weight, bool g
   const int64_t rows = gated ? 2 * round_up(weight.rows, kPanelRows / 2) : weight.rows;
   const auto columns = static_cast<int>(weight.columns);
   return {.weights = PackedShape(weight.encoding, mma, rows, columns),
+          .matrices = static_cast<int>(weight.matrices),
           .features = static_cast<int>(weight.rows),
           .columns = columns,
           .x_type = x_type,
@@ -239,7 +240,6 @@ PlanOrRejection plan_moe(const Problem& problem) {
   matmul.second = describe(problem, kPath, down, false, Activation::none);
   if (kPath == Path::scaled) scale_blocks(matmul.second, op.inner_format, op.inner_amax);
   matmul.experts = static_cast<int>(experts);
-  matmul.held_experts = static_cast<int>(down.matrices);
   matmul.moe = op;
   plan.weights.push_back({MoeOp::kDown, &fragment_layout(matmul.second.weights.mma)});
 

@@ -82,6 +82,7 @@ constexpr int block_record_bytes(Format format) {
 // One matrix product, and how it is launched.
 struct Product {
   PackedShape weights;
+  int matrices = 1;
   int features = 0;        // Outputs per token.
   int columns = 0;         // Inputs per token.
   Mma x_type = Mma::bf16;  // Of those, in memory.
@@ -100,7 +101,7 @@ struct Product {
   int stages = 0;
   int stage_chunks = 0;
   int shared_bytes = 0;
-  int prefetch_bytes = 0;  // Of each panel of a linear layer's first tile, while its block waits.
+  int prefetch_bytes = 0;  // Of each panel of a block's first tile, while it waits.
   // A linear layer with too few tiles for the card is also cut along its columns.
   int splits = 1;
   int split_chunks = 0;
@@ -154,7 +155,6 @@ struct MatmulPlan {
   // Experts only.
   Product second;
   int experts = 0;
-  int held_experts = 0;
   MoeOp moe;
   // The second product starts on a tile once this many warps of the first have finished it. If 0,
   // it waits for the whole of the first.

@@ -198,7 +198,7 @@ __global__ __launch_bounds__(kThreads, kLight ? 2 : 1) void tiled_kernel(
     init_barrier(ring.empty(threadIdx.x), kConsumerWarps);
     fence_async_proxy();
   }
-  if (!kLight && warp < 4) prefetch_first_item(args);
+  if (warp < 4) prefetch_first_item(args);
   start_tiles(args.list);
 
   if (warp < 4) {

@@ -108,21 +108,28 @@ struct Ring {
   }
 };
 
-// Has the L2 cache fetch the start of a linear layer's first weights, in the order of their use.
-// The producers call this before they wait for the previous kernel.
+// Has the L2 cache fetch the start of the first items' weights, in the order of their use. For
+// experts it guesses that each has one tile. The producers call this before they wait.
 NYBBLE_DEVICE void prefetch_first_item(const TiledArgs& args) {
   constexpr int kPieces = kGroupThreads / kTilePanels;
   const Product& product = args.operands.product;
   if (product.prefetch_bytes == 0) return;
-  const int tiles = ceil_div(args.list.tokens, product.block_tokens);
-  const Work work = linear_work(args, tiles, blockIdx.x);
+  const int row_blocks = ceil_div(product.weights.panels, kTilePanels);
+  Work work;
+  if (args.list.tiles == nullptr) {
+    work = linear_work(args, ceil_div(args.list.tokens, product.block_tokens), blockIdx.x);
+  } else {
+    if (blockIdx.x >= product.matrices * row_blocks) return;
+    const TileItem item = tile_item(blockIdx.x, product.matrices, row_blocks);
+    work = {.tile = {.matrix = item.tile}, .first_panel = item.row_block * kTilePanels};
+  }
   const int panel = work.first_panel + threadIdx.x % kTilePanels;
   const int piece_bytes = round_up(ceil_div(product.prefetch_bytes, kPieces), 128);
   const int first = work.first_chunk(product) * product.weights.chunk_bytes +
                     threadIdx.x / kTilePanels * piece_bytes;
   const int bytes = min(piece_bytes, product.weights.panel_bytes - first);
   if (work.tile_index == 0 && panel < product.weights.panels && bytes > 0) {
-    prefetch_bulk_to_l2(args.operands.panel(0, panel) + first, bytes);
+    prefetch_bulk_to_l2(args.operands.panel(work.tile.matrix, panel) + first, bytes);
   }
 }
 
