@@ -163,6 +163,9 @@ PanelShape::PanelShape(const Encoding& encoding, int64_t columns)
     fail("{}: expected a group that is a multiple of {} columns, found {}", to_string(encoding),
          kBlockColumns, encoding.group);
   }
+  if (encoding.element == Element::e2m1 && !is_nvfp4 && encoding != encoding_of(Format::mxfp4)) {
+    fail("{}: expected the scales of nvfp4 or mxfp4", to_string(encoding));
+  }
   span_blocks = std::max<int64_t>(encoding.group == 0 ? blocks : encoding.group / kBlockColumns, 1);
   span_groups = encoding.group == 0 ? 0 : (is_nvfp4 ? 2 : 1);
   zero_points_offset = span_groups * kPanelRows * (encoding.scale == ScaleType::f32 ? 4 : 1);

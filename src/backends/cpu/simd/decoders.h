@@ -50,6 +50,12 @@ inline float decoder_factor(const Encoding& encoding) {
          (encoding.scale == ScaleType::e4m3 ? kE4M3Factor : 1);
 }
 
+// Unchecked, for AVX-512, whose look-ups ignore the high bits of an index.
+template <class Vector>
+HWY_INLINE auto as_indices(Vector x) {
+  return decltype(hn::IndicesFromVec(hn::DFromV<Vector>(), x)){x.raw};
+}
+
 constexpr int32_t code_bias(Element element) {
   return element == Element::e2m1 ? 12 : 1 << (bits_per_code(element) - 1);
 }
@@ -66,11 +72,13 @@ HWY_INLINE Bytes load_quad(const std::byte* codes, int64_t quad, int64_t row) {
     return hn::BitCast(kU8, load_narrow<uint32_t>(unit_at<kElement>(codes, quad, row)));
   } else {
     const auto word = load_narrow<uint32_t>(unit_at<kElement>(codes, quad / 2, row));
-    const Bytes nibbles =
-        hn::BitCast(kU8, quad % 2 == 0 ? word : hn::ShiftRight<4>(word)) & hn::Set(kU8, 0xF);
+    const Bytes bytes = hn::BitCast(kU8, quad % 2 == 0 ? word : hn::ShiftRight<4>(word));
+    const Bytes nibbles = bytes & hn::Set(kU8, 0xF);
     if constexpr (kElement == Element::int4) return nibbles;
     const Bytes biased = hn::Dup128VecFromValues(kU8, 12, 13, 14, 15, 16, 18, 20, 24,  //
                                                  12, 11, 10, 9, 8, 6, 4, 0);
+    // The table repeats every 16 bytes, so a look-up in the whole vector needs no mask.
+    if constexpr (kLanes == 16) return hn::TableLookupLanes(biased, as_indices(bytes));
     return hn::TableLookupBytes(biased, nibbles);
   }
 }
@@ -91,9 +99,8 @@ HWY_INLINE Floats load_column(const std::byte* codes, int64_t column, int64_t ro
     static constexpr float kDoubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     const auto word = load_narrow<int32_t>(unit_at<kElement>(codes, column / 8, row));
     const Ints code = hn::ShiftRightSame(word, column % 4 * 8 + column / 4 % 2 * 4);
-    // The instruction reads only the low four bits of an index.
-    return hn::TableLookupLanes(hn::LoadU(kF32, kDoubled),
-                                decltype(hn::IndicesFromVec(kF32, code)){code.raw});
+    const Ints doubled = hn::BitCast(kI32, hn::LoadU(kF32, kDoubled));
+    return hn::BitCast(kF32, hn::TableLookupLanes(doubled, as_indices(code)));
   } else {
     const Ints quad = hn::BitCast(kI32, load_quad<kElement>(codes, column / 4, row));
     const Ints code = hn::ShiftRightSame(quad, column % 4 * 8) & hn::Set(kI32, 0xFF);
@@ -131,12 +138,10 @@ HWY_INLINE Floats load_pair(const std::byte* codes, int64_t pair, int64_t row) {
     static constexpr std::array kTables{e4m3_table(16), e4m3_table(24)};
     const auto load = [](const void* from)
                           HWY_ATTR { return hn::LoadU(kU8, static_cast<const uint8_t*>(from)); };
-    // The instructions ignore an index's high bits.
-    using Indices = decltype(hn::IndicesFromVec(kU8, load(codes)));
     const Bytes both = hn::TableLookupLanes(load(unit_at<kElement>(codes, 2 * pair, 0)),
-                                            Indices{load(kOrder.data()).raw});
+                                            as_indices(load(kOrder.data())));
     const auto look_up = [&](const auto& table) HWY_ATTR {
-      return hn::TwoTablesLookupLanes(load(&table[0]), load(&table[64]), Indices{both.raw});
+      return hn::TwoTablesLookupLanes(load(&table[0]), load(&table[64]), as_indices(both));
     };
     const Bytes low = look_up(kTables[0]);
     const Bytes high = hn::OrAnd(look_up(kTables[1]), both, hn::Set(kU8, 0x80));

@@ -29,7 +29,8 @@ struct Block {
 
   HWY_INLINE Floats scales(int64_t group, int64_t row) const {
     if (kScaling == Scaling::none) return splat(1);
-    return load_scales(kGroups == 2 ? ScaleType::e4m3 : shape.encoding.scale, header,
+    constexpr ScaleType kOfFp4 = kGroups == 2 ? ScaleType::e4m3 : ScaleType::e8m0;
+    return load_scales(kElement == Element::e2m1 ? kOfFp4 : shape.encoding.scale, header,
                        group * kPanelRows + row);
   }
 
@@ -94,15 +95,15 @@ HWY_INLINE void multiply_blocks(const PanelShape shape, const PanelTask& task, i
                                 int64_t rows, float* HWY_RESTRICT sums) {
   using Input = std::conditional_t<kPrecision == Precision::int8, Int8Block, StepWords>;
   using ThisBlock = Block<kElement, kScaling, kPrecision>;
-  constexpr bool kTwoGroups = kScaling == Scaling::two_groups;
+  constexpr bool kFp4 = kElement == Element::e2m1;  // Every block has a header.
   const auto* x = reinterpret_cast<const Input*>(task.tile);
   const std::byte* next = task.panel;
   int64_t fetched_rows = 0;
   for (int64_t left = shape.blocks; left > 0; left -= shape.span_blocks) {
     const std::byte* header = next;
-    prefetch<kElement == Element::e2m1 ? kCacheLineBytes : kMaxHeaderBytes>(header, kPrefetchBytes);
+    prefetch<kFp4 ? kCacheLineBytes : kMaxHeaderBytes>(header, kPrefetchBytes);
     next += shape.header_bytes;
-    for (int64_t block = kTwoGroups ? 1 : std::min(left, shape.span_blocks); block > 0; --block) {
+    for (int64_t block = kFp4 ? 1 : std::min(left, shape.span_blocks); block > 0; --block) {
       // The epilogue's stores lie too far apart for the processor to foresee them.
       for (const int64_t end = std::min(fetched_rows + 2, rows); rows > 1 && fetched_rows < end;) {
         prefetch<kPanelRows * sizeof(float)>(task.y + fetched_rows++ * y_stride);
