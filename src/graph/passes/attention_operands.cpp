@@ -28,16 +28,19 @@ void read_in_place(Rewriter& graph, ValueId& input, int32_t& column) {
   column += static_cast<int32_t>(first.factor);
 }
 
-// Makes one linear of those that give the operands from `first` on.
-bool join_projections(Rewriter& graph, size_t first, std::vector<ValueId>& inputs, Op& op) {
+// Makes one linear of those that give the operands at these positions.
+bool join_projections(Rewriter& graph, const std::vector<size_t>& positions,
+                      std::vector<ValueId>& inputs, Op& op) {
+  std::vector<ValueId> parts;
   std::vector<const Node*> linears;
-  for (size_t i = first; i < kColumns.size(); ++i) {
+  for (const size_t i : positions) {
+    parts.push_back(inputs[i]);
     linears.push_back(graph.is_private(inputs[i]) ? graph.producer<LinearOp>(inputs[i]) : nullptr);
   }
   if (!can_join_linears(graph.graph(), linears)) return false;
-  const ValueId joined = graph.concat({inputs.begin() + first, inputs.begin() + kColumns.size()});
+  const ValueId joined = graph.concat(parts);
   int32_t column = 0;
-  for (size_t i = first; i < kColumns.size(); ++i) {
+  for (const size_t i : positions) {
     op.*kColumns[i] += column;
     column += static_cast<int32_t>(graph.type(std::exchange(inputs[i], joined)).shape[2].factor);
   }
@@ -48,8 +51,13 @@ ValueId rewrite(Rewriter& graph, const Node& node) {
   if (!node.is<Op>()) return kAbsent;
   auto op = node.as<Op>();
   std::vector<ValueId> inputs = node.inputs;
-  if (!join_projections(graph, Op::kQueries, inputs, op))
-    join_projections(graph, Op::kKeys, inputs, op);
+  // A pool's queries have another source, and some models give their keys no bias.
+  for (const std::vector<size_t>& positions :
+       {std::vector<size_t>{Op::kQueries, Op::kKeys, Op::kValues},
+        {Op::kKeys, Op::kValues},
+        {Op::kQueries, Op::kValues}}) {
+    if (join_projections(graph, positions, inputs, op)) break;
+  }
   for (size_t i = 0; i < kColumns.size(); ++i) {
     if (graph.source<StridedOp>(inputs[i]) != nullptr)
       read_in_place(graph, inputs[i], op.*kColumns[i]);

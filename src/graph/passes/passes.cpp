@@ -10,7 +10,8 @@ void simplify_general_ops(Graph& graph) {
   };
   tidy();
   recognise_activations_and_norms(graph);
-  for (const auto rewrite : {recognise_attention, recognise_rotation, sink_copies_below_linears}) {
+  for (const auto rewrite :
+       {split_joint_gates, recognise_attention, recognise_rotation, sink_copies_below_linears}) {
     rewrite(graph);
     tidy();
   }

@@ -24,6 +24,9 @@ void sink_copies_below_linears(Graph& graph);
 // Elementwise functions of a linear become an activation, and means and roots become a norm.
 void recognise_activations_and_norms(Graph& graph);
 
+// A linear whose two halves are a gate and its up projection becomes a gated linear.
+void split_joint_gates(Graph& graph);
+
 // A softmax between two matmuls becomes dense attention, and factors of its operands its scale.
 void recognise_attention(Graph& graph);
 

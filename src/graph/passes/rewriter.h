@@ -34,6 +34,7 @@ class Rewriter : public GraphBuilder {
   const Node* source(ValueId value) {
     return producer<Op>(root(value));
   }
+  int32_t uses(ValueId value) const { return uses_[value]; }
   // Whether the root's elements have no other user.
   bool is_private(ValueId value);
 

@@ -19,6 +19,8 @@ struct EncoderStyle {
   Rotary rotary = Rotary::none;
   bool spelled_out = false;  // Attention, the norms and GELU are written with general ops.
   bool layer_scale = false;
+  bool joint_gate = false;  // One linear gives the MLP's gate and its up projection.
+  bool key_bias = true;     // Of separate projections.
   bool masked = false;
   std::optional<Format> rounding;  // Of each linear's input and each norm's.
   int layers = 1;
@@ -41,7 +43,7 @@ class Encoder : public ProgramBuilder {
     }
     for (int layer = 0; layer < style.layers; ++layer) {
       x = add(x, scaled(attend(norm(x))));
-      x = add(x, scaled(project(gelu(project(norm(x), 2 * width_)), width_)));
+      x = add(x, scaled(project(inner(norm(x)), width_)));
     }
     output(norm(x), "y");
   }
@@ -54,11 +56,11 @@ class Encoder : public ProgramBuilder {
   Expr scaled(Expr x) { return style_.layer_scale ? multiply(x, constant(random({width_}))) : x; }
   Expr rounded(Expr x) { return style_.rounding ? quantize(x, *style_.rounding, 8) : x; }
 
-  Expr project(Expr x, int64_t outputs) {
+  Expr project(Expr x, int64_t outputs, bool biased = true) {
     const int64_t inputs = shape(x).back().factor;
     return linear(rounded(x),
                   {.up = random({outputs, inputs}, 0.7F / std::sqrt(static_cast<float>(inputs))),
-                   .bias = random({outputs}, 0.1F)});
+                   .bias = biased ? random({outputs}, 0.1F) : Parameter()});
   }
 
   Expr norm(Expr x) {
@@ -79,6 +81,12 @@ class Encoder : public ProgramBuilder {
     const Expr cubic = add(x, times(elementwise(Function::power, {x, 3.0F}), 0.044715F));
     const Expr tanh = elementwise(Function::tanh, {times(cubic, 0.7978846F)});
     return multiply(times(x, 0.5F), elementwise(Function::add, {1.0F, tanh}));
+  }
+
+  Expr inner(Expr x) {
+    const Expr y = project(x, 2 * width_);
+    if (!style_.joint_gate) return gelu(y);
+    return multiply(slice(y, 2, 0, width_), gelu(slice(y, 2, width_, width_)));
   }
 
   // x is [batch, heads, tokens, size].
@@ -111,7 +119,7 @@ class Encoder : public ProgramBuilder {
     std::vector<Expr> heads;
     for (int part = 0; part < 3; ++part) {
       const Expr rows = style_.projections == Projections::separate
-                            ? project(x, width_)
+                            ? project(x, width_, part != 1 || style_.key_bias)
                             : slice(joint, 2, part * width_, width_);
       heads.push_back(
           flipped ? reshape(permute(reshape(rows, {tokens_, batch_ * kHeads, size}), {1, 0, 2}),

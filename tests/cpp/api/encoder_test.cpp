@@ -113,6 +113,13 @@ TEST_P(EncoderTest, EverySpellingOfALayerBecomesTheSameSevenNodes) {
   }
 }
 
+TEST_P(EncoderTest, AJointGateNeedsNoCopy) { EXPECT_EQ(checked_ops({.joint_gate = true}), layer_); }
+
+TEST_P(EncoderTest, KeysWithoutABiasKeepALinearOfTheirOwn) {
+  EXPECT_EQ(checked_ops({.projections = Projections::separate, .key_bias = false}),
+            "rms_norm linear linear " + attention_);
+}
+
 TEST_P(EncoderTest, RotationsMoveIntoAttention) {
   for (const Rotary rotary : {Rotary::pairs_after_class_token, Rotary::halves}) {
     for (const Projections projections : {Projections::joint, Projections::separate}) {
