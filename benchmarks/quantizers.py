@@ -18,7 +18,7 @@ from nybble.hub import find_model
 ROWS = [
     *(f"nvfp4/{method}" for method in ("modelopt", "max", "search", "llm-compressor", "gptq")),
     *(f"{format}/{method}" for format in ("mxfp4", "int4") for method in ("max", "search", "gptq")),
-    *(f"int8/{method}" for method in ("modelopt", "max", "gptq")),
+    *(f"int8/{method}" for method in ("modelopt", "max/modelopt", "max", "gptq")),
 ]
 NYBBLE = [sys.executable, "-m", "nybble"]
 ONE_THREAD = ["--device", "cpu", "--threads", "1"]
@@ -37,7 +37,7 @@ def cost_of(command: list[str]) -> str:
 
 
 def measure(row: str, model: Path, out: Path, arguments: argparse.Namespace) -> str:
-    format, method = row.split("/")
+    format, method, *dialect = row.split("/")
     common = [str(model), str(out), "--format", format]
     if method in ("gptq", "llm-compressor"):
         common += ["--calibration", arguments.calibration]
@@ -49,20 +49,24 @@ def measure(row: str, model: Path, out: Path, arguments: argparse.Namespace) -> 
         for file in model.glob("tokenizer*.json"):
             shutil.copyfile(file, out / file.name)
     else:
-        own = ["--method", method, "--weight-only", *ONE_THREAD]
+        own = [
+            "--method",
+            method,
+            "--weight-only",
+            *(f"--dialect={d}" for d in dialect),
+            *ONE_THREAD,
+        ]
         cost = cost_of([*NYBBLE, "quantize", *common, *own])
     scoring = ["--text", arguments.text, "--tokens", arguments.tokens, "--activations", "full"]
     command = [*NYBBLE, "eval", str(out), "--against", str(model), *scoring, *ONE_THREAD, "--json"]
     quality = json.loads(subprocess.check_output(command))
-    return (
-        f"| {format} | {method} | {quality['kl']:.5f} | {quality['top1_agreement']:.1%} | {cost} |"
-    )
+    return f"| {row} | {quality['kl']:.5f} | {quality['top1_agreement']:.1%} | {cost} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("rows", nargs="*", default=ROWS, metavar="FORMAT/METHOD")
+    parser.add_argument("rows", nargs="*", default=ROWS, metavar="FORMAT/METHOD[/DIALECT]")
     parser.add_argument("--calibration", required=True)
     parser.add_argument("--calibration-tokens", default="4096")
     parser.add_argument("--text", required=True, help="Text that calibration has not seen.")
@@ -71,7 +75,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     model = find_model(arguments.model)
-    print("| Format | Method | KL | Top-1 | Wall s | CPU s | Peak MB |", flush=True)
+    print("| Row | KL | Top-1 | Wall s | CPU s | Peak MB |", flush=True)
     for row in arguments.rows:
         with tempfile.TemporaryDirectory() as folder:
             print(measure(row, model, Path(folder) / "out", arguments), flush=True)
