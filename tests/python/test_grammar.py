@@ -65,6 +65,14 @@ def test_reasoning_is_free_and_the_answer_is_not(prompt, good, bad, markers_are_
     assert not any(accepts(start + GOOD) for start in bad)
 
 
+@pytest.mark.parametrize("opener", TOOL_PARSERS["granite"].markers)
+def test_granites_calls_are_enforced_after_either_marker(opener):
+    dialect, constraint = Dialect(False, TOOL_PARSERS["granite"]), Constraint(calls={"f": SCHEMA})
+    accepts = judge(dialect, constraint, markers_are_tokens=False)
+    start = f'Hi{opener}[{{"name": "f", "arguments": '
+    assert [accepts(start + arguments + "}]") for arguments in (GOOD, BAD)] == [True, False]
+
+
 def test_harmony_constrains_only_its_final_channel():
     accepts = judge(Dialect(False, TOOL_PARSERS["openai"]), Constraint(json_rule(SCHEMA)))
     start = "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>"

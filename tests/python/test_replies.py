@@ -90,7 +90,8 @@ REPLIES = [
         "Ok.",
         [WEATHER, NOW],
     ),
-    ("granite", "<|tool_call|>[1, 2]", "", "[1, 2]", []),
+    ("granite", "<tool_call>[1, 2]", "", "<tool_call>[1, 2]", []),
+    ("granite", '<tool_call>[{"arguments": {}, "name": "now"}]', "", "", [NOW]),
     (
         "deepseek_v3",
         f"So.{BEGIN}{CALL}function{SEP}get-weather\n```json\n{TEXT}\n```{END}\n"

@@ -25,6 +25,7 @@ class CallSyntax:
     opening: str = ""
     closing: str = ""
     follows_text: bool = True  # Whether calls, which then start with markers[0], can follow text.
+    openers: int = 1  # So many of the first markers are spellings of that one.
 
     def before_arguments(self, name: str) -> str:
         return self.before.replace("NAME", name)
@@ -50,12 +51,13 @@ LLAMA = CallSyntax(
 )
 GRANITE = CallSyntax(
     json_calls.parse_granite,
-    (json_calls.GRANITE_MARKER,),
+    json_calls.GRANITE_MARKERS,
     before='{"name": "NAME", "arguments": ',
     after="}",
     between=", ",
-    opening=json_calls.GRANITE_MARKER + "[",
+    opening=json_calls.GRANITE_MARKERS[0] + "[",
     closing="]",
+    openers=2,
 )
 DEEPSEEK_V3 = CallSyntax(
     deepseek.parse_deepseek,
@@ -104,7 +106,7 @@ def _syntax_in(template: str) -> CallSyntax | None:
         return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
     if tagged_calls.OPEN in template and "<arg_key>" not in template:
         return TAGGED
-    if json_calls.GRANITE_MARKER in template:
+    if json_calls.GRANITE_MARKERS[0] in template:
         return GRANITE
     if '"parameters": dictionary of argument name' in template:
         return LLAMA

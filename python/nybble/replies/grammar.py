@@ -75,7 +75,10 @@ class _Writer:
             return f"({' | '.join(options)}) {self.literal(syntax.after)}"
 
         opener = syntax.markers[0] if after_text else ""
-        body = f"{self.text_through(opener) if opener else ''} {one_call(syntax.opening, opener)}"
+        body = one_call(syntax.opening, opener)
+        if after_text:
+            texts = map(self.text_through, syntax.markers[: syntax.openers])
+            body = f"({' | '.join(texts)}) {body}"
         if constraint.parallel_calls and syntax.between is not None:
             body += f" ({one_call(syntax.between)})*"
         return self.rule(f"{body} {self.literal(syntax.closing)}")

@@ -9,7 +9,7 @@ from nybble.replies.reader import Waits, discard
 from nybble.replies.reply import Reply, to_json
 
 LLAMA_MARKERS = ("<|python_tag|>", "<|python_start|>", "<|python_end|>")
-GRANITE_MARKER = "<|tool_call|>"
+GRANITE_MARKERS = ("<|tool_call|>", "<tool_call>")  # Told the first, 3.1 writes the second.
 
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 MALFORMED = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
@@ -120,5 +120,6 @@ def _json_list(reply: Reply) -> Waits[bool]:
 
 
 def parse_granite(reply: Reply) -> Waits[None]:
-    while (yield from reply.until([GRANITE_MARKER], reply.content, trim=True)):
-        yield from reply.attempt(_json_list(reply))
+    while marker := (yield from reply.until(GRANITE_MARKERS, reply.content, trim=True)):
+        if not (yield from reply.attempt(_json_list(reply))):
+            reply.content(marker)
