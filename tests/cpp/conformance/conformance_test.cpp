@@ -37,7 +37,11 @@ std::vector<std::string> ops_with_kernels() {
 
 Cases cases_of(const std::string& op, const Device& device) {
   Cases found = all_cases(device.compute_dtype());
-  std::erase_if(found, [&](const Case& test) { return test.node().op != op; });
+  std::erase_if(found, [&](const Case& test) {
+    // The passes hand codes only to a card with FP8 tensor cores.
+    const bool needs_fp8 = test.node().is<LinearOp>() && test.node().as<LinearOp>().input_amax != 0;
+    return test.node().op != op || (needs_fp8 && device.architecture < 89);
+  });
   return found;
 }
 
@@ -122,9 +126,9 @@ INSTANTIATE_TEST_SUITE_P(Library, OtherCards, testing::Values(std::tuple("linear
 
 // As in a model: the layouts are settled at the first size and must serve all the others.
 TEST_P(Kernels, CoverEveryCaseFromOneCopyOfTheWeights) {
-  const Cases all = cases(planned_device());
-  EXPECT_FALSE(all.empty());
   for (const Device& device : known_devices()) {
+    const Cases all = cases(device);
+    EXPECT_FALSE(all.empty());
     for (const Case& test : all) {
       for (const ActivationMode mode : modes_for(test, device)) {
         try {
@@ -160,7 +164,8 @@ TEST_P(Kernels, AreEachChosenForSomeCaseOnSomeDevice) {
     if (kernel.op != op()) continue;
     // These pay only at sizes too large for a case. The tests of whole models see them chosen.
     if (kernel.name.ends_with(".fp4") || kernel.name.ends_with(".cublaslt")) continue;
-    const bool on_request_only = kernel.name == "cuda.attention.wgmma";  // See docs/cuda.md.
+    const bool on_request_only =
+        kernel.name.ends_with("attention.wgmma");  // See docs/attention.md.
     EXPECT_EQ(chosen.contains(kernel.name), !on_request_only) << kernel.name;
   }
 }

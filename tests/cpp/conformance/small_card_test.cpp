@@ -42,9 +42,11 @@ void expect_within_limits(const Choice& choice, const Device& device) {
   SCOPED_TRACE(choice.kernel->name + ": " + choice.plan.summary);
   const auto plan = choice.plan.parameters<cuda::MatmulPlan>();
   for (const cuda::Product& product : {plan.first, plan.second}) {
-    EXPECT_LE(product.shared_bytes, device.shared_bytes_per_block);
+    const int together = product.light ? 2 : 1;
+    EXPECT_LE(together * product.shared_bytes, device.shared_bytes_per_block);
     // Only few-token blocks, which wait for no other, may outnumber the multiprocessors.
-    EXPECT_TRUE(product.blocks <= device.processors || choice.kernel->name == cuda::kMoeStream);
+    EXPECT_TRUE(product.blocks <= together * device.processors ||
+                choice.kernel->name == cuda::kMoeStream);
   }
 }
 
