@@ -179,7 +179,7 @@ PlanOrRejection plan_dense(const Problem& problem) {
   // Heads are finished apart, so no scale may depend on more than a block of one.
   const bool in_blocks = op.rounding.format == Format::nvfp4 && op.head_size % 16 == 0;
   if (op.rounding.rounds() &&
-      (op.rounding.amax == 0 || !(in_blocks || op.rounding.format == Format::fp8))) {
+      (op.rounding.amax == 0 || (!in_blocks && op.rounding.format != Format::fp8))) {
     return Rejection{"rounds only to FP8, or to NVFP4 in whole blocks of a head, with an amax"};
   }
   const Operand& mask = problem.inputs[Op::kMask];

@@ -78,6 +78,19 @@ NYBBLE_DEVICE void write_result(const TiledAttention& args, const QueryTile& til
   }
 }
 
+// The widest heads leave no byte of a small card's shared memory, and the others no register.
+template <int kColumns>
+NYBBLE_DEVICE const QueryTile& keep(const QueryTile& tile) {
+  if constexpr (kColumns > 128) {
+    return tile;
+  } else {
+    __shared__ __align__(16) std::byte bytes[sizeof tile];
+    if (threadIdx.x == 0) reinterpret_cast<QueryTile&>(bytes) = tile;
+    __syncthreads();
+    return reinterpret_cast<const QueryTile&>(bytes);
+  }
+}
+
 template <int kColumns>
 __global__ __launch_bounds__(kThreads,
                              2) void tiled_kernel(const __grid_constant__ TiledAttention args) {
@@ -86,14 +99,12 @@ __global__ __launch_bounds__(kThreads,
   constexpr int kWarpRows = kRows / kWarps;
   using Softmax = WarpSoftmax<kColumns, kWarpRows / kMmaRows, kPage>;
   extern __shared__ __align__(16) Bf16 shared[];
-  __shared__ __align__(16) std::byte tile_bytes[sizeof(QueryTile)];  // Spares the registers.
-  QueryTile& tile = reinterpret_cast<QueryTile&>(tile_bytes);
   const Tile<kColumns> queries{shared};
 
   let_next_kernel_start();
   wait_for_previous_kernel();
-  if (warp_index() == 0) tile = find_tile(args, blockIdx.x);
-  __syncthreads();
+  const QueryTile found = find_tile(args, blockIdx.x);
+  const QueryTile& tile = keep<kColumns>(found);
   if (tile.queries.size() == 0) return;
 #pragma unroll 1
   for (int step = 0; step < kRows; step += queries.kRowsAtOnce) {
