@@ -19,8 +19,7 @@ struct DecodedProducts {
   NYBBLE_DEVICE void multiply(const StagedChunk& chunk, int lane,
                               Slabs<Sum, kPortableSlabs>& sums) {
     // Unrolled, the widening of a whole chunk's FP8 codes would be done ahead, and would spill.
-    constexpr bool kRolled =
-        kWidensFp8 && std::is_same_v<typename Decoder::Codes, NativeCodes<Mma::e4m3>>;
+    constexpr bool kRolled = kWidensFp8 && Decoder::kMma == Mma::e4m3;
     typename Decoder::Loaded loaded[kWarpPanels];
 #pragma unroll
     for (int panel = 0; panel < kWarpPanels; ++panel) {
@@ -34,8 +33,11 @@ struct DecodedProducts {
       for (int panel = 0; panel < kWarpPanels; ++panel) {
         const std::byte* from = chunk.panels[panel];
         if constexpr (kRolled) {
-          load_words<4>(from + Decoder::word_offset(lane, 0) + step * Decoder::word_offset(0, 4),
-                        a[panel]);
+          uint32_t words[Decoder::kStepWords];
+          load_words<Decoder::kStepWords>(
+              from + Decoder::word_offset(lane, step * Decoder::kStepWords), words);
+          Decoder::Codes::expand(words, a[panel]);
+          decoder.scales.apply(a[panel], loaded[panel].scales, step);
         } else {
           // Of each load, the compiler keeps only the 16 bytes that are used before the next.
           if (step > 0 && step * Decoder::kStepWords % 4 == 0)

@@ -154,8 +154,11 @@ NYBBLE_DEVICE void multiply_chunk(const Decoder& decoder, const typename Decoder
 
 // With one tile of tokens, the registers leave room for the next kernel to start beside this one.
 template <class Decoder, Role kRole, int kTokenTiles>
-__global__ __launch_bounds__(kThreads, kTokenTiles == 1 ? 2 : 1) void stream_kernel(
-    const __grid_constant__ StreamArgs args, const __grid_constant__ Decoder decoder) {
+__global__ __launch_bounds__(kThreads,
+                             kTokenTiles == 1 && kHasBulkCopies
+                                 ? 2
+                                 : 1) void stream_kernel(const __grid_constant__ StreamArgs args,
+                                                         const __grid_constant__ Decoder decoder) {
   using Ring = WeightRing<Decoder>;
   constexpr bool kRouted = kRole != Role::linear;
   constexpr int kChunkBytes = staged_chunk_bytes(Decoder::kMma);
