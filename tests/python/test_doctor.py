@@ -32,7 +32,7 @@ def test_a_wrong_result_fails_its_check(monkeypatch, error):
 
 
 def test_a_target_needs_a_gpu_to_run_but_not_to_plan():
-    layer = nybble.Linear(np.ones((64, 64), np.float32), target="a100")
+    layer = nybble.Linear(np.ones((1024, 1024), np.float32), target="a100")
     assert layer.explain(4096, "sm_80")["ops"][0]["kernel"] == "cuda.linear.mma"
     with pytest.raises(nybble.Error, match="'a100' needs a GPU"):
-        layer(np.ones((1, 64), np.float32))
+        layer(np.ones((1, 1024), np.float32))
