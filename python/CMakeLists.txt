@@ -42,3 +42,6 @@ endforeach()
 
 add_custom_target(python)
 add_dependencies(python ${binaries})
+if(SKBUILD AND TARGET spills)
+  add_dependencies(python spills)
+endif()

@@ -26,3 +26,16 @@ target_link_options(nybble_cuda_plugin PRIVATE LINKER:--no-undefined LINKER:--as
 add_executable(nybble-prove ${PROJECT_SOURCE_DIR}/src/prove/main.cpp)
 target_link_libraries(nybble-prove PRIVATE nybble_cuda nybble_self_contained)
 target_link_options(nybble-prove PRIVATE LINKER:--allow-shlib-undefined LINKER:--gc-sections)
+
+# Development builds and the wheel for every card fail on spills. A build for one's own machine does
+# not, as another release of nvcc may place registers differently.
+if(NYBBLE_TESTS OR (SKBUILD AND NYBBLE_CUDA_ARCHITECTURES STREQUAL "all"))
+  find_program(NYBBLE_CUOBJDUMP cuobjdump HINTS ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/bin REQUIRED)
+  set(script ${PROJECT_SOURCE_DIR}/tools/spills.py)
+  add_custom_command(
+    OUTPUT spills.stamp
+    COMMAND ${Python_EXECUTABLE} ${script} ${NYBBLE_CUOBJDUMP} $<TARGET_FILE:nybble_cuda_plugin>
+    COMMAND ${CMAKE_COMMAND} -E touch spills.stamp
+    DEPENDS nybble_cuda_plugin ${script})
+  add_custom_target(spills ALL DEPENDS spills.stamp)
+endif()
