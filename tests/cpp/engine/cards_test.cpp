@@ -97,7 +97,8 @@ TEST(Cards, HaveAKernelForEveryOpOfEveryPublishedConfig) {
 }
 
 // For a dense layer and then a layer of experts, of Qwen3's sizes.
-std::vector<Choice> choose(const Device& device, Format weights, Format rounding, int64_t tokens) {
+std::vector<Choice> choose(const Device& device, Format weights, Format rounding, int64_t tokens,
+                           const KernelOptions& filter = {}) {
   test::TestWeights source;
   GraphBuilder b;
   const auto weight = [&](const MatrixRef& matrix) {
@@ -111,7 +112,8 @@ std::vector<Choice> choose(const Device& device, Format weights, Format rounding
                   .gate = weight({"gate", 128, 768, 2048}),
                   .down = weight({"down", 128, 2048, 768})},
                  {.top_k = 8, .inner_format = rounding}));
-  std::vector<Choice> choices = CompiledGraph(b.finish(), device, kernels()).schedule({}).choices;
+  std::vector<Choice> choices =
+      CompiledGraph(b.finish(), device, kernels(), {.filter = filter}).schedule({}).choices;
   std::erase_if(choices, [](const Choice& choice) {
     return choice.kernel->op != LinearOp::kName && choice.kernel->op != MoeOp::kName;
   });
@@ -134,10 +136,22 @@ TEST(Cards, TakeNativeFp4ForABatchWhereverTheyHaveIt) {
 }
 
 TEST(Cards, OverlapTheProductsOfExpertsWhereverTheyCan) {
+  const auto overlaps = [](std::string_view card, MoeOverlap overlap) {
+    const auto choices =
+        choose(describe_target(card), Format::nvfp4, Format::fp32, 24, {.moe_overlap = overlap});
+    return choices[1].kernel->name.ends_with(".overlap");
+  };
   for (const Target& card : kTargets) {
-    const std::string name =
-        choose(describe_target(card.name), Format::nvfp4, Format::fp32, 24)[1].kernel->name;
-    EXPECT_EQ(name.ends_with(".overlap"), card.architecture >= 90) << card.name;
+    if (card.architecture >= 90) {
+      EXPECT_TRUE(overlaps(card.name, MoeOverlap::on)) << card.name;
+    } else {
+      EXPECT_FALSE(overlaps(card.name, MoeOverlap::automatic)) << card.name;
+      EXPECT_REFUSED(overlaps(card.name, MoeOverlap::on), "dependent launch");
+    }
+  }
+  // Left to the estimate, it is taken where a last wave of tiles would leave memory idle.
+  for (const char* card : {"h100", "b200", "b300", "rubin", "rtx5090", "rtxpro6000"}) {
+    EXPECT_TRUE(overlaps(card, MoeOverlap::automatic)) << card;
   }
 }
 
