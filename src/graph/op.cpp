@@ -62,6 +62,7 @@ std::span<const OpDefinition> op_definitions() {
       define_elementwise(),   define_matmul(),
       define_reduce(),        define_strided(),
       define_all_gather(),    define_all_reduce(),
+      define_latent_heads(),
   };
   return table;
 }

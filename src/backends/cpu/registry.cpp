@@ -6,6 +6,7 @@
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/kernels/collectives.h"
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/latent_heads.h"
 #include "core/error.h"
 
 namespace nybble::cpu {
@@ -46,6 +47,7 @@ struct Registry {
     add("embedding", plan_embedding, launch_embedding);
     add("feed_tokens", plan_feed_tokens, launch_feed_tokens);
     add("head_linear", plan_head_linear, launch_head_linear);
+    add("latent_heads", plan_latent_heads, launch_latent_heads);
     add("quantize", plan_quantize, launch_quantize);
     add("rope", plan_rope, launch_rope);
     add("sigmoid_gate", plan_sigmoid_gate, launch_sigmoid_gate);

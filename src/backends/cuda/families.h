@@ -31,6 +31,9 @@ std::vector<NamedLaunch> recurrent_chunked_launches();
 std::vector<KernelEntry> general_kernels();
 std::vector<NamedLaunch> general_launches();
 
+std::vector<KernelEntry> latent_kernels();
+std::vector<NamedLaunch> latent_launches();
+
 std::vector<KernelEntry> collective_kernels();
 std::vector<NamedLaunch> collective_launches();
 

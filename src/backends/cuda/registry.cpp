@@ -8,8 +8,9 @@ namespace nybble::cuda {
 std::span<const KernelEntry> kernels() {
   static const std::vector<KernelEntry> entries = [] {
     std::vector<KernelEntry> all;
-    for (const auto& family : {matmul_kernels(), attention_kernels(), recurrent_kernels(),
-                               general_kernels(), small_op_kernels(), collective_kernels()}) {
+    for (const auto& family :
+         {matmul_kernels(), attention_kernels(), recurrent_kernels(), general_kernels(),
+          small_op_kernels(), collective_kernels(), latent_kernels()}) {
       all.insert(all.end(), family.begin(), family.end());
     }
     return all;

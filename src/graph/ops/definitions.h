@@ -28,6 +28,7 @@ OpDefinition define_elementwise();
 OpDefinition define_embedding();
 OpDefinition define_feed_tokens();
 OpDefinition define_head_linear();
+OpDefinition define_latent_heads();
 OpDefinition define_linear();
 OpDefinition define_logprobs();
 OpDefinition define_matmul();

@@ -1,5 +1,7 @@
 #include "graph/passes/passes.h"
 
+#include "graph/passes/latent_attention.h"
+
 namespace nybble {
 
 void simplify_general_ops(Graph& graph) {
@@ -21,8 +23,8 @@ void simplify_general_ops(Graph& graph) {
 
 void run_passes(Graph& graph, DType compute_dtype) {
   remove_dead_code(graph);
-  for (const auto fuse : {fold_attention_prologue, fuse_attention_output, fuse_concat_of_linears,
-                          fuse_linear_activation, fuse_residual_norm}) {
+  for (const auto fuse : {fold_attention_prologue, fuse_latent_attention, fuse_attention_output,
+                          fuse_concat_of_linears, fuse_linear_activation, fuse_residual_norm}) {
     fuse(graph);
     remove_dead_code(graph);
   }

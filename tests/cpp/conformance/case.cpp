@@ -47,6 +47,7 @@ Cases all_cases(DType dtype) {
   add_attention_cases(cases, dtype);
   add_dense_attention_cases(cases, dtype);
   add_general_op_cases(cases, dtype);
+  add_latent_cases(cases, dtype);
   add_linear_cases(cases, dtype);
   add_moe_cases(cases, dtype);
   add_recurrent_cases(cases, dtype);

@@ -80,6 +80,7 @@ std::vector<Encoding> all_encodings();
 void add_attention_cases(Cases& cases, DType dtype);
 void add_dense_attention_cases(Cases& cases, DType dtype);
 void add_general_op_cases(Cases& cases, DType dtype);
+void add_latent_cases(Cases& cases, DType dtype);
 void add_linear_cases(Cases& cases, DType dtype);
 void add_moe_cases(Cases& cases, DType dtype);
 void add_recurrent_cases(Cases& cases, DType dtype);
