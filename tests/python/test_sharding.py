@@ -8,7 +8,7 @@ import pytest
 
 import nybble
 from fixtures.families import FIELDS
-from fixtures.models import LONG_IDS, edit_tensors, relative_error, save_tiny_model
+from fixtures.models import LONG_IDS, edit_tensors, relative_error, save_tiny_model, usual_error
 from fixtures.ranks import needs_mpich
 from nybble import _native
 from nybble.options import ModelOptions
@@ -75,6 +75,14 @@ def test_every_family_gives_the_logits_of_one_rank(name, tmp_path):
 @pytest.mark.parametrize("quantize", ["nvfp4", "mxfp4", "fp8", "fp8-block", "int8", "int4"])
 def test_weights_quantized_while_loading_keep_the_scales_of_the_whole(quantize, tmp_path):
     assert_splits_match(save(tmp_path, "qwen3_moe"), sizes=[4], quantize=quantize)
+
+
+@pytest.mark.parametrize("recipe", ["NVFP4_DEFAULT_CFG", "W4A8_AWQ_BETA_CFG"])
+def test_calibrated_activations_are_rounded_as_on_one_rank(recipe, tmp_path):
+    exporters = pytest.importorskip("fixtures.exporters")
+    folder = exporters.export_modelopt(tmp_path, "llama", exporters.modelopt_recipe(recipe))
+    expected, found = (load(folder, n, activations="checkpoint").logits(IDS) for n in (1, 4))
+    assert usual_error(found, expected) < TOLERANCE
 
 
 def test_heads_that_end_inside_a_block_stay_whole(tmp_path, caplog):
