@@ -9,6 +9,7 @@ import nybble.torch
 from fixtures.towers import (
     TOLERANCE,
     OpenClipTower,
+    compile_whole,
     distance,
     from_transformers,
     on,
@@ -66,10 +67,6 @@ MODELS = {
         text(),
     ),
 }
-
-
-def compile_whole(model, inputs, **options):
-    return nybble.torch.compile(model, inputs, require_full_compilation=True, threads=1, **options)
 
 
 @pytest.mark.parametrize("name", MODELS)

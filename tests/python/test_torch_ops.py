@@ -6,8 +6,7 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
-import nybble.torch
-from fixtures.towers import Function, on, randn, trained_like
+from fixtures.towers import Function, compile_whole, on, randn, trained_like
 
 
 def arithmetic(x, n):
@@ -100,13 +99,7 @@ def assert_close(found, expected, device):
 @pytest.mark.parametrize("group", [arithmetic, layout, indexing, reductions, products])
 def test_ops_match_at_a_batch_that_was_not_traced(group, device):
     batch = {0: Dim.DYNAMIC}
-    program = nybble.torch.compile(
-        Function(group),
-        operands(3),
-        dynamic_shapes=((batch, batch),),
-        require_full_compilation=True,
-        threads=1,
-    )
+    program = compile_whole(Function(group), operands(3), dynamic_shapes=((batch, batch),))
     assert_close(program(*on(device, operands(5))), group(*operands(5)), device)
 
 
@@ -123,5 +116,5 @@ def test_convolutions_and_batch_norm(device):
         norm=nn.BatchNorm2d(5),
     )
     x = randn(2, 3, 9, 8)
-    program = nybble.torch.compile(trained_like(model), (x,), require_full_compilation=True)
+    program = compile_whole(trained_like(model), (x,))
     assert_close(program(x.to(device)), model(x), device)

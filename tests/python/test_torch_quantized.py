@@ -11,6 +11,7 @@ from torch.export._trace import _export
 import nybble.torch as torchtrt
 from fixtures.towers import (
     Function,
+    compile_whole,
     distance,
     op_names,
     pe_core,
@@ -39,10 +40,6 @@ def quantized(model, recipe, *inputs, rules=()):
 def export(model, *inputs, exporter=torch.export.export, **options):
     with torch.no_grad(), mtq.utils.export_torch_mode():
         return exporter(model, inputs, strict=False, **options)
-
-
-def compile_whole(source, inputs=None, **options):
-    return torchtrt.compile(source, inputs, require_full_compilation=True, threads=1, **options)
 
 
 def formats_of(program, target="cpu"):

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from nybble._native import Expr
-from nybble.torch.converters import CONVERTERS, layout, quantizers
+from nybble.torch.converters import CONVERTERS, arithmetic, layout, quantizers
 from nybble.torch.decompose import decompose
 from nybble.torch.segment import DTYPES, Segment, Type, UnsupportedError, Value, as_tensor
 from nybble.torch.sizes import SYMBOLIC, Bindings
@@ -135,7 +135,7 @@ def _still_rounded(node: fx.Node, args: Sequence[Any]) -> RoundedWeight | None:
     if not args or not isinstance(weight := args[0], RoundedWeight):
         return None
     converter = CONVERTERS.get(str(node.target))
-    if converter is layout.same:
+    if converter in (layout.same, arithmetic.convert) and node.meta["val"].dtype == weight.dtype:
         return weight
     if weight.ndim != 2 or converter not in (layout.transpose, layout.permute):
         return None
