@@ -15,7 +15,7 @@ def packed_attention(
     """
     lengths = bounds.diff().tolist()
     parts = zip(*(x.split(lengths, dim=2) for x in (query, key, value)), strict=True)
-    attended = [functional.scaled_dot_product_attention(*part, scale=scale) for part in parts]
+    attended = [functional.scaled_dot_product_attention(q, k, v, scale=scale) for q, k, v in parts]
     return torch.cat(attended, dim=2).contiguous()
 
 

@@ -53,7 +53,7 @@ class _Lazy:
         self._sizes: dict[int, tuple[int, int]] = {}
 
         nodes = graph.graph.find_nodes(op="placeholder")
-        axes = {}
+        axes: dict[str, tuple[int, int]] = {}
         for i, (node, example) in enumerate(zip(nodes, examples, strict=True)):
             if not isinstance(example, torch.Tensor) or _is_boxed_float(node, example):
                 self._numbers.append(i)

@@ -86,5 +86,5 @@ def _attend(
     """Takes [1, heads, tokens, size] three times. Frames of one length become a batch."""
     if frame_tokens is None:
         return packed_attention(*heads, cu_seq_lens_q, scaling).transpose(1, 2), None
-    frames = (x[0].transpose(0, 1).unflatten(0, (-1, frame_tokens)).transpose(1, 2) for x in heads)
-    return functional.scaled_dot_product_attention(*frames, scale=scaling).transpose(1, 2), None
+    q, k, v = (x[0].transpose(0, 1).unflatten(0, (-1, frame_tokens)).transpose(1, 2) for x in heads)
+    return functional.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2), None
