@@ -101,7 +101,9 @@ def test_a_killed_or_stalled_rank_ends_the_server(model, rank, fault, busy):
         if busy:
             assert connection.getresponse().status == 500
         assert server.process.wait(TIMEOUT_SECONDS) == 1
-        assert "a rank has died, or stalled" in server.process.stderr.read()
+        log = server.process.stderr.read()
+        assert "a rank has died, or stalled" in log
+        assert "signaled with Quit" not in log  # That would dump a core.
         assert_all_end(job)
 
 
