@@ -35,6 +35,7 @@ struct Registry {
     add_for_each_set<plan_sample>("sample", launch_sample);
     add_for_each_set<plan_logprobs>("logprobs", launch_logprobs);
     add_for_each_set<plan_dense_attention>("dense_attention", launch_dense_attention);
+    add_for_each_set<plan_elementwise>("elementwise", launch_elementwise);
     add_for_each_set<plan_matmul>("matmul", launch_matmul);
     add_for_each_set<plan_reduce>("reduce", launch_reduce);
     add("adjust_logits", plan_adjust_logits, launch_adjust_logits);
@@ -43,7 +44,6 @@ struct Registry {
     add("binary", plan_binary, launch_binary);
     add("cast", plan_cast, launch_cast);
     add("concat", plan_concat, launch_concat);
-    add("elementwise", plan_elementwise, launch_elementwise);
     add("embedding", plan_embedding, launch_embedding);
     add("feed_tokens", plan_feed_tokens, launch_feed_tokens);
     add("head_linear", plan_head_linear, launch_head_linear);

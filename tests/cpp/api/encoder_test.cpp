@@ -9,6 +9,10 @@
 #include <string>
 
 #include "api/program_file.h"
+#include "backends/cuda/cuda.h"
+#include "backends/cuda/targets.h"
+#include "graph/passes/passes.h"
+#include "runtime/compiled_graph.h"
 #include "support/interpreter.h"
 #include "support/on_each_device.h"
 #include "support/refusals.h"
@@ -237,14 +241,21 @@ TEST(Encoder, OnAGpuNoRoundingNeedsALaunchOfItsOwn) {
   }
 }
 
-TEST(Encoder, EveryCardHasAPlanFromNoRowsToMany) {
-  const EncoderStyle style{.rotary = Rotary::halves, .masked = true, .rounding = Format::fp8};
-  const Program program = Encoder(style).compile({.quantize = Format::fp8});
-  for (const char* card : {"sm_80", "sm_89", "sm_90", "sm_100", "sm_120"}) {
-    for (const Shape& rows : {Shape{0, 5}, {5, 0}, {1, 1}, {1000, 50}}) {
-      const ProgramReport report = program.explain({{rows[0], rows[1], 32}, rows}, card);
-      EXPECT_EQ(std::ranges::count(report.ops, "dense_attention", &OpReport::op),
-                element_count(rows) > 0 ? 1 : 0);
+TEST(Encoder, WhateverSizesComeFirstEveryCardHasAPlanForTheOthers) {
+  const std::vector<Sizes> all_sizes{{0, 5}, {5, 0}, {1, 1}, {1000, 50}};
+  for (const Format format : {Format::fp8, Format::nvfp4, Format::mxfp4}) {
+    const Scratch file;
+    Encoder({.rotary = Rotary::halves, .masked = true, .rounding = format, .head_size = 64})
+        .compile({.quantize = format})
+        .save(file.path());
+    Graph graph = read_program(file.path()).graph;
+    simplify_general_ops(graph);
+    for (const cuda::Target& card : cuda::kTargets) {
+      for (const Sizes& first : all_sizes) {
+        const CompiledGraph compiled(graph, cuda::describe_target(card.name), cuda::kernels(),
+                                     {.typical_sizes = first});
+        for (const Sizes& sizes : all_sizes) EXPECT_NO_THROW(compiled.schedule(sizes)) << card.name;
+      }
     }
   }
 }

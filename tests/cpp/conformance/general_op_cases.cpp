@@ -42,8 +42,11 @@ void add_elementwise(Cases& cases, DType dtype) {
     const auto edit = [=](std::span<const Tensor> inputs) {
       const bool positive = function == sqrt || function == rsqrt || function == log ||
                             function == power || function == divide;
+      const bool saturates = function == tanh || function == sigmoid || function == erf;
       for (const Tensor& input : inputs) {
-        for (float& x : floats(input)) x = positive ? std::abs(x) + 0.1F : std::round(4 * x) / 2;
+        for (float& x : floats(input)) {
+          x = positive ? std::abs(x) + 0.1F : saturates ? x * x * x * 4 : std::round(4 * x) / 2;
+        }
       }
     };
     for (const int form : {0, 1, 2}) {

@@ -19,15 +19,16 @@ constexpr int64_t kRun = 1024;
 // The parameters of a kernel that follows a walk.
 template <class Extra>
 struct WalkKernel {
-  int threads;
+  Cores cores;
   int64_t count;
   Walk walk;
   Extra extra;
 
-  static Plan plan(const Problem& problem, const Walk& walk, Extra extra) {
-    Plan plan{.microseconds = estimate_microseconds(problem, kBaseline)};
+  static Plan plan(const Problem& problem, const InstructionSet& set, const Walk& walk,
+                   Extra extra) {
+    Plan plan{.microseconds = estimate_microseconds(problem, set)};
     plan.set_parameters(
-        WalkKernel{problem.device.processors, problem.outputs[0].count(), walk, extra});
+        WalkKernel{cores_of(problem, set), problem.outputs[0].count(), walk, extra});
     return plan;
   }
 
@@ -38,7 +39,7 @@ struct WalkKernel {
   void for_each_run(const Body& body) const {
     const int64_t width = walk.sizes[walk.rank - 1];
     const int64_t runs = ceil_div(width, kRun);
-    for_each_row(threads, count / width * runs, std::min(width, kRun), [&](int64_t run) {
+    for_each_row(cores.threads, count / width * runs, std::min(width, kRun), [&](int64_t run) {
       const int64_t column = run % runs * kRun;
       body(run / runs * width + column, std::min(kRun, width - column));
     });
@@ -77,6 +78,30 @@ void apply_to_run(Function function, const Operands& x, int64_t count, float* y)
   for (int64_t i = 0; i < count; ++i) y[i] = apply(kFunction, a[i], b[i], c[i]);
 }
 
+// The functions that come from one exponential. Says whether this is one of them.
+bool apply_exponential(const Routines& routines, Function function, const float* x, int64_t count,
+                       float* y) {
+  if (function == Function::sigmoid) {
+    routines.exponentiate(x, 0, -1, count, y);
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) y[i] = 1 / (1 + y[i]);
+  } else if (function == Function::tanh) {
+    routines.exponentiate(x, 0, 0.5F, count, y);
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) y[i] = 1 - 2 / (1 + y[i]);
+    // Near 0 that difference cancels, and the series is within 4e-7.
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) {
+      const float square = x[i] * x[i];
+      const float series =
+          x[i] * (1 + square * (-1.0F / 3 + square * (2.0F / 15 - square * (17.0F / 315))));
+      const uint32_t is_small = square < 0.0625F ? ~0U : 0;
+      y[i] = float_from_bits((bits_of(series) & is_small) | (bits_of(y[i]) & ~is_small));
+    }
+  }
+  return function == Function::sigmoid || function == Function::tanh;
+}
+
 void reduce_row(const Routines& routines, Reduction reduction, std::span<const float> x, float* y) {
   const auto count = std::ssize(x);
   double sum = 0;
@@ -106,10 +131,10 @@ void reduce_row(const Routines& routines, Reduction reduction, std::span<const f
 
 }  // namespace
 
-PlanOrRejection plan_elementwise(const Problem& problem) {
+Plan plan_elementwise(const Problem& problem, const InstructionSet& set) {
   std::array<Shape, Walk::kMostOperands> shapes;
   std::ranges::transform(problem.inputs, shapes.begin(), &Operand::shape);
-  return Elementwise::plan(problem, broadcast_walk(problem.outputs[0].shape, shapes),
+  return Elementwise::plan(problem, set, broadcast_walk(problem.outputs[0].shape, shapes),
                            problem.node.as<ElementwiseOp>());
 }
 
@@ -127,7 +152,10 @@ void launch_elementwise(const Plan& plan, const LaunchArgs& args) {
       std::fill_n(repeated[i].data(), count, x[i] != nullptr ? *x[i] : op.number(i));
       x[i] = repeated[i].data();
     }
-    apply_to_run(op.function, x, count, output(args) + first);
+    float* y = output(args) + first;
+    if (!apply_exponential(*kernel.cores.routines, op.function, x[0], count, y)) {
+      apply_to_run(op.function, x, count, y);
+    }
   });
 }
 
@@ -146,8 +174,8 @@ void launch_reduce(const Plan& plan, const LaunchArgs& args) {
 
 PlanOrRejection plan_strided(const Problem& problem) {
   const Operand& x = problem.inputs[0];
-  return Strided::plan(problem, problem.node.as<StridedOp>().walk(problem.sizes, x.count()),
-                       x.dtype);
+  return Strided::plan(problem, kBaseline,
+                       problem.node.as<StridedOp>().walk(problem.sizes, x.count()), x.dtype);
 }
 
 void launch_strided(const Plan& plan, const LaunchArgs& args) {

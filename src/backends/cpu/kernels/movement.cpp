@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <type_traits>
 
 #include "backends/cpu/kernels/row_kernel.h"
 #include "graph/ops/cast.h"
@@ -34,9 +35,19 @@ PlanOrRejection plan_cast(const Problem& problem) {
 void launch_cast(const Plan& plan, const LaunchArgs& args) {
   const auto kernel = plan.parameters<Cast>();
   kernel.for_each_row([&](int64_t /*row*/, int64_t first) {
-    for (int64_t i = first; i < first + kernel.columns; ++i) {
-      store_number(args.outputs[0], kernel.dtype, i, load_number(args.inputs[0], kernel.extra, i));
-    }
+    const auto convert = [&](auto from, auto to) {
+      const void* x = args.inputs[0];
+      void* y = args.outputs[0];
+      const int64_t end = first + kernel.columns;
+#pragma omp simd
+      for (int64_t i = first; i < end; ++i) store_number(y, to, i, load_number(x, from, i));
+    };
+    // Types that are known to the compiler let it vectorise.
+    constexpr std::integral_constant<DType, DType::f32> kF32;
+    constexpr std::integral_constant<DType, DType::bf16> kBf16;
+    if (kernel.extra == kBf16 && kernel.dtype == kF32) return convert(kBf16, kF32);
+    if (kernel.extra == kF32 && kernel.dtype == kBf16) return convert(kF32, kBf16);
+    convert(kernel.extra, kernel.dtype);
   });
 }
 
