@@ -142,6 +142,38 @@ TEST_P(EncoderTest, AMaskIsMadeOnceAndHidesKeys) {
   }
 }
 
+TEST_P(EncoderTest, WhatOnlyResemblesAPatternKeepsItsMeaning) {
+  ProgramBuilder b;
+  const Expr x = b.input("x", DType::f32, {2, 2, 8, 8});
+  const auto with = [&](Function function, Expr a, float number) {
+    return b.elementwise(function, {a, number});
+  };
+  const auto projected = [&](uint32_t seed) {
+    return b.linear(x, {.up = random_floats({8, 8}, seed, 0.4F)});
+  };
+  const auto rotated = [&](uint32_t table, float sign, int axis) {
+    const Expr turned = b.concat(
+        {with(Function::multiply, b.slice(x, axis, 4, 4), sign), b.slice(x, axis, 0, 4)}, axis);
+    return b.add(b.multiply(x, b.constant(random_floats({8, 8}, table, 0.7F))),
+                 b.multiply(turned, b.constant(random_floats({8, 8}, 9, 0.7F))));
+  };
+  const Expr y = projected(1);
+  const Expr of_columns = b.reduce(b.multiply(x, x), Reduction::mean, -2);
+  const std::vector<Expr> near_misses{
+      with(Function::minimum, with(Function::maximum, projected(2), 0), 1),
+      b.multiply(y, b.elementwise(Function::sigmoid, {with(Function::multiply, y, 0.5F)})),
+      b.multiply(x, b.elementwise(Function::rsqrt, {with(Function::add, of_columns, 1e-5F)})),
+      b.multiply(b.layer_norm(x), b.constant(random_floats({8, 1}, 3))),
+      b.matmul(b.reduce(with(Function::multiply, b.matmul(x, y), 0.2F), Reduction::softmax, -2), x),
+      b.attention(rotated(4, 1, 3), rotated(4, 1, 3), x),
+      b.attention(rotated(4, -1, 2), rotated(4, -1, 2), x),
+      b.attention(rotated(4, -1, 3), rotated(5, -1, 3), x),
+      b.attention(rotated(4, -1, 3), x, x),
+  };
+  b.output(b.concat(near_misses, 0));
+  expect_as_written(b.compile(), {random_floats({2, 2, 8, 8}, 6)});
+}
+
 TEST_P(EncoderTest, AHeadOfAnySizeWorks) {
   checked_ops({.rotary = Rotary::halves, .head_size = 6});
 }
