@@ -110,7 +110,7 @@ ValueId radicand(Rewriter& graph, ValueId factor, bool inverse) {
 // x over the root of its mean square plus epsilon, where `variance` is that sum.
 ValueId find_norm(Rewriter& graph, ValueId x, ValueId variance) {
   const auto sum = graph.with_number(variance, Function::add);
-  if (x == kAbsent || !sum || !(sum->second >= 0 && std::isfinite(sum->second)) ||
+  if (x == kAbsent || !sum || sum->second < 0 || !std::isfinite(sum->second) ||
       !is_square(graph, mean_of(graph, sum->first), x)) {
     return kAbsent;
   }

@@ -73,7 +73,9 @@ void apply_to_run(Function function, const Operands& x, int64_t count, float* y)
     constexpr auto kNext = static_cast<Function>(static_cast<int>(kFunction) + 1);
     if (function != kFunction) return apply_to_run<kNext>(function, x, count, y);
   }
-  const auto [a, b, c] = x;
+  const float* a = x[0];
+  const float* b = x[1];
+  const float* c = x[2];
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) y[i] = apply(kFunction, a[i], b[i], c[i]);
 }
