@@ -10,6 +10,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,9 @@ def main() -> None:
     for layers in arguments.layers:
         with tempfile.TemporaryDirectory() as folder:
             source, out = Path(folder) / "source", Path(folder) / "out"
-            write_model(arguments.model, source, layers)
+            # A command's peak memory counts its parent's, so this process stays small.
+            with ProcessPoolExecutor(1) as writer:
+                writer.submit(write_model, arguments.model, source, layers).result()
             size = (source / "model.safetensors").stat().st_size / 1e6
             cost = cost_of([*NYBBLE, "quantize", str(source), str(out), *flags])
             print(f"| {layers} | {size:,.0f} | {cost} |", flush=True)
