@@ -58,7 +58,7 @@ def bench_attention(
     }
 
     def measure(shape: dict[str, int], phase: str, tokens: int) -> _Cell:
-        sizes = (*shape.values(), batch, tokens)
+        sizes = (shape["heads"], shape["kv_heads"], shape["head_size"], batch, tokens)
         timing, qkv, output = _native.bench_attention(
             _native.AttentionPhase[phase], *sizes, fp8_cache, device, options
         )
