@@ -26,7 +26,6 @@ MODES: dict[str, tuple[str | None, dict[str, str]]] = {
     'quantize="fp8-channel"': (None, {"quantize": "fp8-channel"}),
     'quantize="nvfp4"': (None, {"quantize": "nvfp4"}),
     "ModelOpt FP8": ("FP8_DEFAULT_CFG", {}),
-    "ModelOpt FP8, but not the norms' inputs": ("FP8_DEFAULT_CFG", {}),
     "ModelOpt MXFP8": ("MXFP8_DEFAULT_CFG", {}),
     "ModelOpt NVFP4": ("NVFP4_DEFAULT_CFG", {}),
     'ModelOpt NVFP4, activations="full"': ("NVFP4_DEFAULT_CFG", {"activations": "full"}),
@@ -44,10 +43,6 @@ def measure(name: str, inputs: Any) -> None:
         if recipe is not None:
             loop = None if recipe.startswith("MX") else lambda model: model(**calibration)
             source = mtq.quantize(copy.deepcopy(model), getattr(mtq, recipe), loop)
-        if "norms" in mode:
-            for norm in source.modules():
-                if isinstance(norm, torch.nn.LayerNorm):
-                    norm.input_quantizer.disable()
         program = nybble.torch.compile(
             source, kwarg_inputs=measured, require_full_compilation=True, **options
         )
