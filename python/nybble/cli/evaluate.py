@@ -48,12 +48,12 @@ def evaluate(
         machine = {name: options[name] for name in ("device", "threads")}
         base = LLM(against, **limits, **machine, **_EXACT).engine
 
-    def measure(changes: dict[str, str]) -> dict[str, Any]:
+    def measure(changes: dict[str, Any]) -> dict[str, Any]:
         engine = LLM(folder, **limits, **(options | changes)).engine
         with progress_bar("Evaluating") as progress:
             return _native.evaluate_model(engine, base, sequences, progress)
 
-    def try_mode(changes: dict[str, str]) -> dict[str, Any]:
+    def try_mode(changes: dict[str, Any]) -> dict[str, Any]:
         try:
             return measure(_EXACT | changes)
         except _native.Error as error:
