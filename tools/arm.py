@@ -13,7 +13,7 @@ _COMPILER = "aarch64-linux-gnu-g++"
 _EMULATOR = "qemu-aarch64"
 
 
-def test(names: str = "*MatchTheReference/cpu_*") -> None:
+def run_conformance(names: str = "*MatchTheReference/cpu_*") -> None:
     """`names` is a GoogleTest filter."""
     if not all(
         [shutil.which(_COMPILER), shutil.which(_EMULATOR), Path("/usr/src/googletest").exists()]
