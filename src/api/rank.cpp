@@ -7,6 +7,7 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
@@ -30,8 +31,8 @@ constexpr double kBeatsPerTimeout = 4;
 constexpr double kLongestBeatSeconds = 1;
 
 // Thrown on every rank at once. Without a reason, the caller has lost interest.
-struct Abandoned {
-  std::string reason;
+struct Abandoned : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 class Rank {
@@ -50,7 +51,8 @@ class Rank {
       try {
         carry_out(command, message);
       } catch (const Abandoned& abandoned) {
-        if (!abandoned.reason.empty()) reply(Reply::failed, abandoned.reason);
+        const std::string reason = abandoned.what();
+        if (!reason.empty()) reply(Reply::failed, reason);
       } catch (const std::exception& error) {
         std::fprintf(stderr, "nybble: rank %d has failed: %s\n", world_->rank(), error.what());
         world_->end_job();
@@ -166,6 +168,8 @@ class Rank {
     std::string failure;
     try {
       work();
+    } catch (const Abandoned&) {
+      throw;
     } catch (const std::exception& error) {
       failure = leads_ ? error.what() : text("rank {}: {}", world_->rank(), error.what());
     }
@@ -181,7 +185,7 @@ class Rank {
     world_->minimize(least);
     if (least[1] < world_->size()) {
       world_->broadcast(failure, static_cast<int>(least[1]));
-      throw Abandoned{failure};
+      throw Abandoned(failure);
     }
     reply(Reply::progress, loaded_bytes_);
     return least[0] == 1;
