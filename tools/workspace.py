@@ -55,7 +55,9 @@ def say(message: str) -> None:
 
 def environment() -> dict[str, str]:
     compiler = str(ENV / "bin" / "x86_64-conda-linux-gnu-g++")
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+    # Without cached bytecode, every import of torch takes many seconds.
+    dropped = ("PYTHONHOME", "PYTHONDONTWRITEBYTECODE")
+    variables = {name: value for name, value in os.environ.items() if name not in dropped}
     variables.update(
         PATH=f"{ENV / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         PYTHONPATH=str(BUILD / "out"),

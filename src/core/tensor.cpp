@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "core/error.h"
@@ -60,9 +61,12 @@ int64_t element_count(const Shape& shape) {
 
 Tensor Tensor::empty(DType dtype, Shape shape) {
   Tensor x{.dtype = dtype, .shape = std::move(shape)};
-  x.data = std::aligned_alloc(kAlignment, round_up(x.bytes() + 1, kAlignment));
+  // aligned_alloc would not reuse a freed block of the same size, so its heap grows without bound.
+  size_t room = round_up(x.bytes() + 1, kAlignment) + kAlignment;
+  x.owner = std::shared_ptr<void>(std::malloc(room), std::free);
+  x.data = x.owner.get();
   require(x.data != nullptr, "out of memory: could not allocate {} bytes", x.bytes());
-  x.owner = std::shared_ptr<void>(x.data, std::free);
+  std::align(kAlignment, x.bytes(), x.data, room);
   return x;
 }
 

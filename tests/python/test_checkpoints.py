@@ -238,3 +238,28 @@ def test_loading_keeps_no_copy_of_the_file_in_memory(tmp_path):
     status = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
     peak, final = (int(re.search(rf"{key}:\s*(\d+) kB", status)[1]) for key in ("VmHWM", "VmRSS"))
     assert (peak - final) * 1024 < 0.15 * weights.stat().st_size
+
+
+def test_quantizing_at_load_reuses_its_buffers(tmp_path):
+    config = {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "hidden_size": 2048,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "head_dim": 64,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 2,
+        "vocab_size": 64,
+        "max_position_embeddings": 64,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    script = (
+        "import nybble, pathlib, sys;"
+        "nybble.LLM(sys.argv[1], 'cpu', 'nvfp4', only='experts', random_weights=True, threads=1);"
+        "print(pathlib.Path('/proc/self/status').read_text())"
+    )
+    status = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
+    packed_bytes = 16 * 3 * 2048 * 2048 * 9 // 16
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 < packed_bytes + 100e6
