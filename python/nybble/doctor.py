@@ -80,7 +80,7 @@ class Examination:
         cases = [(format, "full") for format in _FORMATS] + [("int8", "int8")]
         if self.on_gpu:
             cases += [("fp8", "fp8"), ("mxfp4", "fp8")]
-        results = []
+        results: list[Report] = []
         for format, activations in cases:
             for layer, (shape, limit) in _LAYERS.items():
                 name = f"{layer}, {format}, {activations} activations"

@@ -244,12 +244,12 @@ def test_quantizing_at_load_reuses_its_buffers(tmp_path):
     config = {
         "architectures": ["GptOssForCausalLM"],
         "model_type": "gpt_oss",
-        "hidden_size": 2048,
-        "intermediate_size": 2048,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
         "head_dim": 64,
-        "num_local_experts": 16,
+        "num_local_experts": 8,
         "num_experts_per_tok": 2,
         "vocab_size": 64,
         "max_position_embeddings": 64,
@@ -261,5 +261,5 @@ def test_quantizing_at_load_reuses_its_buffers(tmp_path):
         "print(pathlib.Path('/proc/self/status').read_text())"
     )
     status = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
-    packed_bytes = 16 * 3 * 2048 * 2048 * 9 // 16
+    packed_bytes = 8 * 3 * 2880 * 2880 * 9 // 16
     assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 < packed_bytes + 100e6

@@ -49,7 +49,7 @@ class LlamaCpp:
             from nybble.bench import llama_cpp_model
 
             ops = _native.explain_model(str(folder), options, 1, "")["ops"]
-            sizes = (report[size] for size in ("context", "batch", "steps"))
+            sizes = (report["context"], report["batch"], report["steps"])
             peer = llama_cpp_model.time_model(
                 read_json(folder / "config.json"),
                 llama_cpp_model.types_in(ops, type),

@@ -24,7 +24,7 @@ def doctor(
     warnings = logging.handlers.BufferingHandler(capacity=1000)
     logging.getLogger("nybble").addHandler(warnings)
     threads = checks.integer("threads", threads or 0)
-    report = describe_machine() | {"checks": [], "timings": [], "faults": []}
+    report: dict[str, Any] = describe_machine() | {"checks": [], "timings": [], "faults": []}
     try:
         report["cpu"], rate = _native.measure_device("cpu", threads)
         report["device"] = report["cpu"]
