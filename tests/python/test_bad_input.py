@@ -124,7 +124,7 @@ def test_a_gpu_that_is_absent(scripted_model):
         ("run {} Hi --device tpu", "tpu"),
         ("run {} Hi --activations fp2", "fp2"),
         ("run {} Hi --kv-cache-dtype int3", "int3"),
-        ("run {} Hi --tensor-parallel-size 2", "tensor.parallel.size"),
+        ("run {} Hi --tensor-parallel-size 0", "tensor.parallel.size"),
         ("run {} Hi --threads -1", "threads"),
         ("run {} Hi --max-tokens many", "--max-tokens"),
         ("run {} Hi --temperature nan", "temperature"),

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "graph/ops/reshape.h"
 #include "graph/passes/passes.h"
@@ -39,9 +40,9 @@ ValueId merge(Rewriter& graph, const Node& node) {
 std::vector<bool> find_directly_read(const Graph& graph) {
   std::vector<bool> read(graph.values.size());
   for (const ValueId output : graph.outputs) read[output] = true;
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (node->is<StridedOp>() || (node->is<ReshapeOp>() && !read[node->outputs[0]])) continue;
-    for (const ValueId input : node->inputs) {
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (node.is<StridedOp>() || (node.is<ReshapeOp>() && !read[node.outputs[0]])) continue;
+    for (const ValueId input : node.inputs) {
       if (input != kAbsent) read[input] = true;
     }
   }
