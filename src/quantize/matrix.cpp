@@ -33,7 +33,8 @@ template <class Vector, int kRows>
   }
 #pragma GCC unroll 16
   for (int i = 0; i < 2 * kRows; ++i) {
-    float* place = c + i / 2 * p.c_stride + i % 2 * sizeof(Vector) / sizeof(float);
+    constexpr int kLanes = sizeof(Vector) / sizeof(float);
+    float* place = c + i / 2 * p.c_stride + i % 2 * kLanes;
     Vector total;
     std::memcpy(&total, place, sizeof total);
     total += p.sign * sums[i / 2][i % 2];

@@ -164,9 +164,7 @@ TEST_P(Kernels, AreEachChosenForSomeCaseOnSomeDevice) {
     if (kernel.op != op()) continue;
     // These pay only at sizes too large for a case. The tests of whole models see them chosen.
     if (kernel.name.ends_with(".fp4") || kernel.name.ends_with(".cublaslt")) continue;
-    const bool on_request_only =
-        kernel.name.ends_with("attention.wgmma");  // See docs/attention.md.
-    EXPECT_EQ(chosen.contains(kernel.name), !on_request_only) << kernel.name;
+    EXPECT_TRUE(chosen.contains(kernel.name)) << kernel.name;
   }
 }
 

@@ -19,8 +19,7 @@ constexpr int kDecodeBlocksPerProcessor = 3;
 constexpr int kTypicalPages = 16;
 constexpr int kTypicalTileRows = 128;
 constexpr double kPrefillMicrosecondsPerPage = 2;
-// Not measured. It is set above the other, so that this kernel runs only on request.
-constexpr double kWarpgroupMicrosecondsPerPage = 2.1;
+constexpr double kWarpgroupMicrosecondsPerPage = 1.1;
 
 std::optional<Rejection> reject_unless_fits(int shared_bytes, const Device& device) {
   if (shared_bytes <= device.shared_bytes_per_block) return std::nullopt;

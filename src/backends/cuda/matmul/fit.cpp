@@ -204,6 +204,9 @@ Fit choose_tiles(Product& product, const Load& load, const Device& device) {
     const int mean = static_cast<int>(std::ceil(load.pairs() / matrices(load)));
     product.block_tokens =
         round_up(std::min({(portable ? 2 : 4) * mean, load.tokens, most_tokens}), kTileTokenStep);
+    if (!portable && 2 * mean <= kLightMaxTokens) {
+      product.block_tokens = std::min(product.block_tokens, kLightMaxTokens);
+    }
     best = lay_out_tiles(product, load, device);
     best.microseconds += kSorting;
     product.light = !portable && product.block_tokens <= kLightMaxTokens &&

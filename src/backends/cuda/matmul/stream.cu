@@ -173,7 +173,7 @@ __global__ __launch_bounds__(kThreads,
   const int top_k = args.router.op.top_k;
   const int warp = held(warp_index());
   const int lane = lane_index();
-  if (kRole != Role::first_product) let_next_kernel_start();
+  if (kRole == Role::second_product) let_next_kernel_start();
 
   auto* partial_sums = reinterpret_cast<float4(*)[kTokenTiles][kWarpThreads]>(shared);
   constexpr int kRingsOffset = stream_partial_bytes(kTokenTiles * 8);
@@ -240,8 +240,10 @@ __global__ __launch_bounds__(kThreads,
   const Octet gains =
       normalizes ? staged.load_first_gains(args.norm, operands.product.columns) : Octet{};
   ring.next = cursor;
+  // Loads are served in order, so a linear layer asks for little while earlier kernels need theirs.
+  const int early_stages = kRole == Role::linear ? 1 : stages;
 #pragma unroll 1
-  for (int stage = 0; stage < stages; ++stage) ring.fill(stage, matrix_of);
+  for (int stage = 0; stage < early_stages; ++stage) ring.fill(stage, matrix_of);
 
   RowTerms terms;
   const auto load_terms = [&] {
@@ -278,6 +280,11 @@ __global__ __launch_bounds__(kThreads,
     staged.normalize(operands, args.norm, tokens, gains, partials[0]);
   } else if (kRole != Role::first_product) {
     staged.start_copying(operands, for_each_row, codes);
+  }
+  if (kRole == Role::linear) {
+    let_next_kernel_start();
+#pragma unroll 1
+    for (int stage = early_stages; stage < stages; ++stage) ring.fill(stage, matrix_of);
   }
   wait_for_async_copies<0>();
   if constexpr (Decoder::kMma != Mma::bf16) {

@@ -207,13 +207,21 @@ NYBBLE_DEVICE void store_sums(const ProductArgs& args, const TokenTile& tile, in
     for (int i = 0; i < kWarpPanels; ++i) {
       const int token = (i * kWarpThreads + lane) / kRuns;
       const uint4 run = *reinterpret_cast<const uint4*>(&turn[token][lane % kRuns * 16]);
+      uint32_t pairs[] = {run.x, run.y, run.z, run.w};
+      const OutputRounding& rounding = args.product.rounding;
+      constexpr bool kRounds = kSlabs * kTileTokenStep == kTileMaxTokens;
+      // All lanes round. After a shuffle among some of them, the compiler would keep the main
+      // loop's descriptors out of the uniform registers, which costs it a sixth of its speed.
+      if (kRounds && !rounding.codes) {
+        round_pairs<Format::nvfp4, Format::fp8>(rounding, pairs, 1, true);
+      }
       if (!needed || first + token >= tile.count) continue;
       const int64_t index = int64_t{tile.first + first + token} * args.out_columns + feature;
-      if (kSlabs * kTileTokenStep == kTileMaxTokens && args.product.rounding.rounds()) {
-        write_rounded<Format::nvfp4, Format::fp8>(args.product.rounding,
-                                                  {run.x, run.y, run.z, run.w}, args.out, index);
+      if (kRounds && rounding.codes) {
+        write_rounded<Format::fp8>(rounding, pairs, args.out, index);
       } else {
-        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(args.out) + index) = run;
+        *reinterpret_cast<uint4*>(static_cast<uint16_t*>(args.out) + index) = {pairs[0], pairs[1],
+                                                                               pairs[2], pairs[3]};
       }
     }
     __syncwarp();

@@ -61,7 +61,7 @@ NYBBLE_DEVICE float largest_magnitude(const float (&values)[kCount]) {
 // lie `distance` apart in an aligned run, all of which calls this.
 template <Format... kFormats, int kPairs>
 NYBBLE_DEVICE void round_pairs(const OutputRounding& rounding, uint32_t (&pairs)[kPairs],
-                               int distance = 1) {
+                               int distance = 1, bool whole_warp = false) {
   const auto round_as = [&]<Format kFormat>() {
     constexpr Encoding kEncoding = describe(kFormat).encoding;
     float values[2 * kPairs];
@@ -77,7 +77,7 @@ NYBBLE_DEVICE void round_pairs(const OutputRounding& rounding, uint32_t (&pairs)
                                               << (threadIdx.x % kWarpThreads & -run);
       amax = largest_magnitude(values);
       for (int apart = distance; apart < run; apart *= 2) {
-        amax = fmaxf(amax, __shfl_xor_sync(lanes, amax, apart));
+        amax = fmaxf(amax, __shfl_xor_sync(whole_warp ? kAllLanes : lanes, amax, apart));
       }
     }
     const float step = fake_quantize_step(kFormat, amax, rounding.amax);
