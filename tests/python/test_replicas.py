@@ -16,7 +16,7 @@ from fixtures.server import Server, events_of, eventually, serving, write_served
 pytestmark = pytest.mark.skipif(not find_spec("vllm_router"), reason="needs vllm-router")
 
 COMPLETIONS = "/v1/completions"
-LONG_TOKENS = 4000  # Far more than are written before the kill.
+LONG_TOKENS = 4000
 FLAGS = """
 --policy cache_aware --worker-startup-check-interval 1
 --health-check-interval-secs 2 --health-failure-threshold 1 --cb-failure-threshold 1
@@ -79,12 +79,21 @@ def test_a_killed_replica_loses_only_its_own_open_requests(service):
     def ask(number):
         return router.json(COMPLETIONS, {"prompt": f"{number}:"})["choices"][0]["text"]
 
-    long = {"max_tokens": LONG_TOKENS, "stream": True}
-    streams = [router.request(COMPLETIONS, long | {"prompt": f"{x * 9}~"}) for x in "pqrstu"]
-    eventually(lambda: victim.open_requests() + survivor.open_requests() == len(streams))
-    at_risk = victim.open_requests()
-    assert 0 < at_risk < len(streams)
+    def prompt_tokens():
+        return [replica.metric("prompt_tokens_total") for replica in (victim, survivor)]
+
+    def open_stream(letter):
+        """The stream, and whether the victim has it."""
+        before = prompt_tokens()
+        body = {"prompt": f"{letter * 9}~", "max_tokens": LONG_TOKENS, "stream": True}
+        stream = router.request(COMPLETIONS, body)
+        eventually(lambda: prompt_tokens() != before)
+        return stream, prompt_tokens()[0] != before[0]
+
+    streams = [open_stream(letter) for letter in "pqrstu"]
+    assert {at_risk for _, at_risk in streams} == {False, True}
     victim.process.kill()
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(ask, range(24))) == {ANSWER}
-    assert [is_whole(stream) for stream in streams].count(False) == at_risk
+    # A stream of the victim's may have been finished by then.
+    assert all(is_whole(stream) or at_risk for stream, at_risk in streams)
