@@ -56,8 +56,10 @@ TEST(AttentionPlans, DecodeForFewRowsASequenceAndPrefillForMany) {
     SCOPED_TRACE(card.name);
     for (const int64_t sequences : {1, 8, 256}) {
       EXPECT_EQ(cheapest(plan_attention(card.name, sequences, sequences)), kDecode);
+      // On Hopper too, the estimates favour mma.sync for many short sequences.
+      const bool wgmma = card.architecture == 90 && sequences < 256;
       EXPECT_EQ(cheapest(plan_attention(card.name, 512 + sequences, sequences)),
-                card.architecture == 90 ? "cuda.attention.wgmma" : kPrefill);
+                wgmma ? "cuda.attention.wgmma" : kPrefill);
     }
     EXPECT_EQ(cheapest(plan_attention(card.name, 4, 1)), kDecode);
   }
