@@ -130,8 +130,9 @@ def test_qwen_tower_takes_images_of_any_size(device):
 def test_a_layer_is_seven_kernels_and_needs_no_more_memory():
     x = randn(1, 2, 3, 56, 56)
     two, three = (compile_whole(pe_core(depth=depth), (x,)) for depth in (2, 3))
-    for target in ("cpu", "h100"):
+    # On Hopper each attention node has a counter of its own, from which its blocks draw tiles.
+    for target, counter_bytes in (("cpu", 0), ("h100", 256)):
         reports = [program.explain(target=target) for program in (two, three)]
         assert len(reports[1]["ops"]) - len(reports[0]["ops"]) <= 7
-        assert reports[1]["scratch_bytes"] == reports[0]["scratch_bytes"]
+        assert reports[1]["scratch_bytes"] == reports[0]["scratch_bytes"] + counter_bytes
     assert "tower.blocks.{0-2}.attn.qkv" in str(three.explain())
